@@ -1,0 +1,33 @@
+"""The two kinds of expected failure, and the exit status of each."""
+
+import contextlib
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and the fix."""
+
+
+class RunError(Exception):
+    """A run cannot go on, for a known reason."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known words, or nothing when none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+@contextlib.contextmanager
+def exit_status() -> Iterator[None]:
+    """Wraps a `main()`: an expected failure becomes a message and a status, not a traceback."""
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(1) from None

@@ -1,0 +1,1 @@
+"""Settings, run folders, checkpoints, logs and progress."""

@@ -1,0 +1,114 @@
+"""From a trainer's command line to its config and run folder."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from atarilab.errors import UsageError, suggest
+from atarilab.runs import config as config_files
+from atarilab.runs import folder, settings
+
+T = TypeVar("T")
+C = TypeVar("C", bound=config_files.RunConfig)
+
+_RUN_FLAGS_HELP = """
+
+--config NAME_OR_PATH: a preset ({presets}) or your own TOML file. Flags win over it.
+
+--run-dir DIR: where the run is kept (default: a new folder under runs/). If DIR holds this run, it continues.
+
+--resume [DIR]: continue DIR (default: the latest run) with its saved settings.
+"""
+
+_COUNTS = ConstructorRegistry()
+
+
+@_COUNTS.primitive_rule
+def _count_rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | None:
+    if info.type is not int:
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="N",
+        instance_from_str=lambda words: settings.parse_count(words[0]),
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+class _RunFlags(argparse.ArgumentParser):
+    """The flags that choose the defaults of all the others, and so are read first."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("--config")
+        self.add_argument("--run-dir", "--run_dir", type=Path)
+        self.add_argument("--resume", nargs="?", const="")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _program_name() -> str:
+    return Path(sys.argv[0]).name
+
+
+def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
+    """The dataclass `default` with the flags in `argv` on top."""
+    fields: Any = default
+    boxed = io.StringIO()
+    try:
+        with _COUNTS, contextlib.redirect_stderr(boxed):
+            parsed, unknown = tyro.cli(
+                type(default),
+                args=argv,
+                default=default,
+                prog=_program_name(),
+                description=description,
+                return_unknown_args=True,
+            )
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        # tyro draws a box whose first section is the cause.
+        plain = re.sub(r"\x1b\[[0-9;]*m", "", boxed.getvalue()).partition("\n")[2]
+        cause = " ".join(re.sub("[│|]", " ", re.split("─|-{5}", plain)[0]).split())
+        raise UsageError(f"{cause.rstrip('.')}. See --help.") from None
+    if unknown:
+        known = [settings.flag(field.name) for field in dataclasses.fields(fields)]
+        hint = suggest(unknown[0], known) if unknown[0].startswith("-") else " Switches take no value: --x or --no-x."
+        raise UsageError(f"unknown argument {unknown[0]}.{hint} See --help.")
+    return parsed
+
+
+def parse_trainer(
+    cls: type[C], algorithm: str, presets: Path, argv: Sequence[str] | None, description: str | None
+) -> tuple[C, Path | None]:
+    """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named."""
+    chosen, rest = _RunFlags().parse_known_args(argv)
+    run_dir: Path | None = chosen.run_dir and chosen.run_dir.expanduser()
+    values: dict[str, Any] = {}
+    if chosen.resume is not None:
+        named = Path(chosen.resume).expanduser() if chosen.resume else None
+        if named and run_dir and named.resolve() != run_dir.resolve():
+            raise UsageError("--resume and --run-dir name different folders. To branch off a run, use --init-from.")
+        run_dir = named or run_dir or folder.latest(algorithm)
+        if run_dir is None or not folder.holds_run(run_dir):
+            raise UsageError(f"no {algorithm} run to resume in {run_dir or folder.RUNS}. Drop --resume to start one.")
+        values |= folder.saved_settings(run_dir, algorithm)
+    if chosen.config is not None:
+        values |= config_files.read_toml(config_files.find_preset(chosen.config, presets))
+    names = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
+    config = parse(cls.from_values(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
+    if run_dir is not None:
+        folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
+    return config, run_dir

@@ -1,0 +1,32 @@
+"""Estimating a run's memory before it is allocated."""
+
+import torch
+
+from atarilab.errors import UsageError
+from atarilab.runs import machine
+
+# Measured on Linux with the paper's networks.
+_WORKING = 350_000_000  # weights, optimiser moments and activations
+_PER_ENV = 1_000_000
+_GPU_WORKING = 2_500_000_000  # an allowance for the activations of the largest chunk
+
+
+def room(num_envs: int, device: torch.device) -> int:
+    """Bytes left on `device` for a run's rollout or replay, once everything else has its share."""
+    if device.type == "cuda":
+        return max(0, torch.cuda.mem_get_info(device)[0] - _GPU_WORKING)
+    return max(0, machine.available_memory() - _WORKING - num_envs * _PER_ENV)
+
+
+def require(size: int, what: str, advice: str, num_envs: int, device: torch.device) -> str:
+    """Refuses a buffer of `size` bytes that cannot fit on `device`. Returns the run's expected memory, in words."""
+    free, on_gpu = room(num_envs, device), device.type == "cuda"
+    if size > free:
+        raise UsageError(
+            f"{what} needs {machine.format_bytes(size)} of {'GPU ' * on_gpu}memory, "
+            f"and {machine.format_bytes(free)} is available. {advice}"
+        )
+    host = machine.used_memory() + _WORKING + num_envs * _PER_ENV
+    if on_gpu:
+        return f"about {machine.format_bytes(host)}, and {machine.format_bytes(size)} on the GPU for {what}"
+    return f"about {machine.format_bytes(host + size)}, of which {what} is {machine.format_bytes(size)}"

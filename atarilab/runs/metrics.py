@@ -1,0 +1,97 @@
+"""A run's logs: metrics.jsonl, episodes.csv and TensorBoard events."""
+
+import collections
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from atarilab.worlds.games import Game
+
+SCORE_WINDOW = 100
+_EPISODES_HEADER = b"step,seconds,score,length,rooms,timed_out\n"
+
+
+class Scoreboard:
+    """Scores and rooms of the finished games."""
+
+    def __init__(self) -> None:
+        self.recent: collections.deque[tuple[float, int, int]] = collections.deque(maxlen=SCORE_WINDOW)
+        self.games = 0
+        self.top_score = -float("inf")
+        self.rooms: set[int] = set()
+
+    def add(self, game: Game) -> None:
+        """Counts one finished game."""
+        self.recent.append((game.score, game.length, len(game.rooms)))
+        self.games += 1
+        self.top_score = max(self.top_score, game.score)
+        self.rooms.update(game.rooms)
+
+    def metrics(self) -> dict[str, float]:
+        """Means are over the last 100 games. Empty until a game has finished."""
+        if not self.recent:
+            return {}
+        score, length, rooms = map(statistics.fmean, zip(*self.recent, strict=True))
+        figures = {"score/mean": score, "score/max": self.top_score, "score/length": length, "score/games": self.games}
+        return figures | ({"rooms/mean": rooms, "rooms/total": len(self.rooms)} if self.rooms else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": list(self.recent), "games": self.games, "top": self.top_score, "rooms": sorted(self.rooms)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.recent = collections.deque(state["recent"], maxlen=SCORE_WINDOW)
+        self.games, self.top_score, self.rooms = state["games"], state["top"], set(state["rooms"])
+
+
+class Logs:
+    """Appends to a run's logs, having first cut whatever was written after the checkpoint it continues from."""
+
+    def __init__(self, run_dir: Path, step: int = 0, sizes: Mapping[str, int] | None = None) -> None:
+        self._files = {name: (run_dir / name).open("ab") for name in ("metrics.jsonl", "episodes.csv")}
+        for name, file in self._files.items():
+            file.seek(file.truncate(min(file.tell(), sizes[name] if sizes else 0)))
+        if self._files["episodes.csv"].tell() == 0:
+            self._files["episodes.csv"].write(_EPISODES_HEADER)
+        # TensorBoard reads event files in the order of their names, which begin with the second they were made in.
+        if any(run_dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)
+        self.tensorboard = SummaryWriter(str(run_dir), purge_step=step + 1)
+
+    def write_games(self, games: Iterable[tuple[int, Game]], seconds: float) -> None:
+        """One row for each (step at which it ended, game)."""
+        file = self._files["episodes.csv"]
+        for step, game in games:
+            row = f"{step},{seconds:.1f},{game.score:.12g},{game.length},{len(game.rooms) or ''},{game.timed_out:d}\n"
+            file.write(row.encode())
+
+    def write_point(self, step: int, seconds: float, figures: Mapping[str, float]) -> None:
+        """One log point, under the same names in metrics.jsonl and TensorBoard."""
+        point = {"seconds": round(seconds, 3), **figures}
+        self._files["metrics.jsonl"].write(json.dumps({"step": step, **point}).encode() + b"\n")
+        for name, value in point.items():
+            self.tensorboard.add_scalar(name, value, step)
+        self._flush()
+
+    def _flush(self) -> None:
+        self.tensorboard.flush()
+        for file in self._files.values():
+            file.flush()
+
+    def sync(self) -> dict[str, int]:
+        """Puts the logs on disk, and returns the sizes for a checkpoint to remember."""
+        self._flush()
+        for file in self._files.values():
+            os.fsync(file.fileno())
+        return {name: file.tell() for name, file in self._files.items()}
+
+    def close(self) -> None:
+        """Flushes and closes every log."""
+        self.tensorboard.close()
+        for file in self._files.values():
+            file.close()

@@ -1,0 +1,209 @@
+"""A run in progress: what a training loop calls to log, save and know when to stop."""
+
+import contextlib
+import math
+import shlex
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from atarilab.errors import RunError, UsageError
+from atarilab.runs import checkpoints, folder, metrics, progress, signals
+from atarilab.runs.config import RunConfig
+from atarilab.worlds.games import Game
+
+
+class Run:
+    """Owns the run folder. Entering it restores `parts` if the folder holds a checkpoint.
+
+    `parts` is everything stateful, by name. Those named in `blueprints` are the networks: they alone go into the
+    best checkpoint, and they alone are taken from `--init-from`.
+    """
+
+    def __init__(
+        self,
+        algorithm: str,
+        config: RunConfig,
+        run_dir: Path | None,
+        parts: Mapping[str, checkpoints.Stateful],
+        blueprints: dict[str, dict[str, Any]],
+        device_name: str,
+    ) -> None:
+        self.algorithm, self.config, self.blueprints = algorithm, config, blueprints
+        self.parts = {**parts, "run": self}
+        self.step = 0
+        self.scoreboard = metrics.Scoreboard()
+        self._requested_dir, self._device_name = run_dir, device_name
+        self._best = -math.inf
+        self._seconds = 0.0
+        self._log_sizes: dict[str, int] | None = None
+        self._stop = signals.StopRequest()
+        self._bar: progress.Progress | None = None
+
+    def __enter__(self) -> Self:
+        if self.config.init_from and not (self._requested_dir and (self._requested_dir / "checkpoints").exists()):
+            self._load_weights(Path(self.config.init_from).expanduser())
+        with contextlib.ExitStack() as stack:
+            self.dir = stack.enter_context(
+                folder.claim(self._requested_dir, self.algorithm, self.config, self._device_name)
+            )
+            resumed = self._restore()
+            self.logs = metrics.Logs(self.dir, self.step, self._log_sizes)
+            stack.callback(self.logs.close)
+            stack.enter_context(self._stop)
+            now = time.monotonic()
+            self._origin = now - self._seconds
+            self._last_point = (self.step, now)
+            self._saved_at = now
+            self.deadline = now + 60 * self.config.max_minutes if self.config.max_minutes else math.inf
+            if not resumed:
+                self.save()
+            self._stack = stack.pop_all()
+        self._was_finished = self.finished
+        continuing = f" (continuing from step {self.step:,})" if resumed and not self.finished else ""
+        print(f"Run folder  {self.dir}{continuing}", flush=True)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._stack:
+            if error_type is not None:  # the state may be half updated, so the last checkpoint stands
+                return
+            if not self._was_finished:
+                self.save()
+        path = shlex.quote(str(self.dir))
+        if self._was_finished:
+            print(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
+        elif self.finished:
+            print(f"Finished at step {self.step:,}. Watch it: python enjoy.py {path}")
+        else:
+            print(f"Saved at step {self.step:,}. Go on: python train_{self.algorithm}.py --resume {path}")
+
+    @property
+    def seconds(self) -> float:
+        """Training time, summed over resumes."""
+        return time.monotonic() - self._origin
+
+    @property
+    def finished(self) -> bool:
+        """Whether the step budget is spent."""
+        return self.step >= self.config.total_steps
+
+    @property
+    def active(self) -> bool:
+        """False once the run has finished, been told to stop, or used up `max_minutes`."""
+        return not (self.finished or self._stop.received or time.monotonic() >= self.deadline)
+
+    def announce(self, protocol: str, memory: str) -> None:
+        """Says what is about to run."""
+        if not self.finished:
+            print(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}", flush=True)
+
+    def start_training(self) -> None:
+        """Opens the progress bar. Steps/s is measured from here."""
+        bar = progress.Progress("training", self.config.total_steps, self.step, self.deadline)
+        self._bar = self._stack.enter_context(bar) if self.active else None
+        self._last_point = (self.step, time.monotonic())
+
+    def add_games(self, games: Iterable[tuple[int, Game]]) -> None:
+        """Records finished games, each with the step at which it ended."""
+        games = list(games)
+        self.logs.write_games(games, self.seconds)
+        for _, game in games:
+            self.scoreboard.add(game)
+
+    def log(self, figures: Mapping[str, float | torch.Tensor]) -> None:
+        """Writes a log point at the current step. A figure that is not finite ends the run."""
+        values = {name: float(value) for name, value in figures.items()}
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"{name} is {value}")
+        now = time.monotonic()
+        speed = (self.step - self._last_point[0]) / max(now - self._last_point[1], 1e-9)
+        self._last_point = (self.step, now)
+        scores = self.scoreboard.metrics()
+        self.logs.write_point(self.step, self.seconds, {"steps_per_s": round(speed, 1), **scores, **values})
+        if self._bar is not None:
+            note = f"score {scores['score/mean']:,.1f}" if scores else "score -"
+            self._bar.update(self.step, note + (f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""))
+
+    def save_if_best(self, score: float, provisional: bool = False) -> None:
+        """Keeps the networks if `score` is the highest so far. Any later score replaces a provisional one."""
+        if score > self._best:
+            self._best = -math.inf if provisional else score
+            checkpoints.write(self._checkpoint(self.blueprints), self.dir / "checkpoints" / checkpoints.BEST)
+
+    def save_if_due(self) -> None:
+        """Saves if `checkpoint_minutes` have passed since the last save."""
+        if self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes:
+            self.save()
+
+    def save(self) -> None:
+        """Writes the latest checkpoint, keeping the one before it."""
+        self._log_sizes, self._seconds = self.logs.sync(), self.seconds
+        saved = self.dir / "checkpoints"
+        checkpoints.write(self._checkpoint(self.parts), saved / checkpoints.LATEST, saved / checkpoints.PREVIOUS)
+        self._saved_at = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        scores = self.scoreboard.state_dict()
+        return {"seconds": self._seconds, "best": self._best, "log_sizes": self._log_sizes, "scoreboard": scores}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seconds, self._best, self._log_sizes = state["seconds"], state["best"], state["log_sizes"]
+        self.scoreboard.load_state_dict(state["scoreboard"])
+
+    def _diverged(self, cause: str) -> RunError:
+        return RunError(
+            f"training diverged at step {self.step:,}: {cause}. The last good checkpoint is kept in {self.dir}.\n"
+            "Try a lower --lr, or set --max-grad-norm."
+        )
+
+    def _checkpoint(self, names: Iterable[str]) -> checkpoints.Checkpoint:
+        for name in self.blueprints:
+            network = self.parts[name]
+            if isinstance(network, nn.Module) and not all(p.isfinite().all() for p in network.parameters()):
+                raise self._diverged(f"the weights of the {name} are not finite")
+        states = {name: self.parts[name].state_dict() for name in names}
+        return checkpoints.Checkpoint(self.algorithm, self.config.values(), self.blueprints, self.step, states)
+
+    def _restore(self) -> bool:
+        found = checkpoints.read_newest(self.dir)
+        if found is None:
+            log = self.dir / "metrics.jsonl"
+            if log.exists() and log.stat().st_size:
+                raise UsageError(f"{self.dir} has logs but no checkpoint. Restore one, or choose another --run-dir.")
+            return False
+        checkpoint, path = found
+        saved_config = type(self.config).from_values(checkpoint.config)
+        if changed := self.config.conflicts(saved_config):
+            was = getattr(saved_config, changed[0])
+            raise UsageError(f"{path} was trained with {changed[0]} = {was!r}. Put that back in config.toml.")
+        if missing := self.parts.keys() - checkpoint.parts.keys():
+            raise UsageError(f"{path} lacks the state of the {min(missing)}. Start from its weights with --init-from.")
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint.parts[name])
+        self.step = checkpoint.step
+        latest = path.with_name(checkpoints.LATEST)
+        if path != latest and latest.exists():  # or the next save would rotate it over the good one
+            latest.replace(latest.with_suffix(".damaged"))
+        return True
+
+    def _load_weights(self, source: Path) -> None:
+        checkpoint, path = checkpoints.locate(source)
+        shared = [name for name in self.blueprints if name in checkpoint.blueprints]
+        if not shared:
+            raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
+        for name in shared:
+            theirs = checkpoint.blueprints[name]
+            differences = [
+                f"{key} is {theirs.get(key)} there, {value} here"
+                for key, value in self.blueprints[name].items()
+                if theirs.get(key) != value
+            ]
+            if differences:
+                raise UsageError(f"--init-from: the {name} differs ({'; '.join(differences)}). Use the same settings.")
+            self.parts[name].load_state_dict(checkpoint.parts[name])

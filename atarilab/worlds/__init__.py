@@ -1,0 +1,1 @@
+"""Naming, adapting and stepping environments. Nothing here imports torch."""

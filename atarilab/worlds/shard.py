@@ -1,0 +1,102 @@
+"""One process's share of a pool: its environments, the memory it writes to, and the worker's loop."""
+
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from atarilab.runs import signals
+from atarilab.worlds import processes
+from atarilab.worlds.games import Game
+
+EnvFactory = Callable[[], Any]
+"""Makes a Gymnasium environment that also has `state_dict` and `load_state_dict`. It must be picklable."""
+
+
+class SharedArray:
+    """An array that spawned processes share. Its file is unlinked at once, so that no crash can leave it behind."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self._shape, self._dtype = shape, np.dtype(dtype)
+        self._memory = processes.SPAWN.RawArray("B", math.prod(shape) * self._dtype.itemsize)
+
+    def view(self) -> np.ndarray:
+        """The array, as this process sees it."""
+        return np.frombuffer(memoryview(self._memory), self._dtype).reshape(self._shape)
+
+
+class Failure(NamedTuple):
+    """A worker's reply when it has raised."""
+
+    traceback: str
+
+
+class Shard:
+    """Steps the environments `indices` of a pool, each into its row of the shared arrays."""
+
+    def __init__(self, factory: EnvFactory, indices: range, shared: Mapping[str, SharedArray]) -> None:
+        self._envs = {index: factory() for index in indices}
+        self._arrays = {name: array.view() for name, array in shared.items()}
+
+    def reset(self, seeds: list[int]) -> None:
+        """Starts a new game everywhere."""
+        for index, env in self._envs.items():
+            self._arrays["obs"][index] = env.reset(seed=seeds[index])[0]
+
+    def step(self, group: slice) -> list[tuple[int, Game]]:
+        """Steps this shard's members of `group`, resetting within the step, and returns the games that ended."""
+        arrays, ended = self._arrays, []
+        for index, env in self._envs.items():
+            if not group.start <= index < group.stop:
+                continue
+            obs, reward, terminated, truncated, info = env.step(int(arrays["actions"][index]))
+            arrays["rewards"][index] = reward
+            arrays["terminated"][index] = terminated
+            arrays["truncated"][index] = truncated
+            if terminated or truncated:
+                arrays["final_obs"][index] = obs
+                obs = env.reset()[0]
+                if "game" in info:
+                    ended.append((index, info["game"]))
+            arrays["obs"][index] = obs
+        return ended
+
+    def get_states(self) -> dict[int, Any]:
+        """Each environment's state, by its index in the pool."""
+        return {index: env.state_dict() for index, env in self._envs.items()}
+
+    def set_states(self, states: list[Any]) -> None:
+        """Takes this shard's members from the states of the whole pool."""
+        for index, env in self._envs.items():
+            env.load_state_dict(states[index])
+
+    def close(self) -> None:
+        """Closes every environment."""
+        for env in self._envs.values():
+            env.close()
+
+
+def serve(pipe: Connection, factory: EnvFactory, indices: range, shared: Mapping[str, SharedArray]) -> None:
+    """A worker's life: call the shard's methods as told, until the pool closes the pipe or dies."""
+    signals.leave_to_parent()
+    shard = None
+    reply: Any = None
+    try:
+        shard = Shard(factory, indices, shared)
+    except Exception:
+        reply = Failure(traceback.format_exc())
+    try:
+        while True:
+            method, args = pipe.recv()
+            if not isinstance(reply, Failure):
+                try:
+                    reply = getattr(shard, method)(*args)
+                except Exception:
+                    reply = Failure(traceback.format_exc())
+            pipe.send(reply)
+    except (EOFError, OSError):
+        if shard is not None:
+            shard.close()

@@ -1,0 +1,197 @@
+"""Atari preprocessing, protocols and the environment factory.
+
+An id picks the game; `EnvConfig` alone picks the protocol. This file must not import torch: every worker loads it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import ale_py
+import cv2
+import gymnasium
+import numpy as np
+from ale_py import roms
+
+from atarilab.runs.settings import Count, Fraction, PositiveCount, Range, Settings
+from atarilab.worlds import adapter, games
+
+FRAMES_PER_SECOND = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvConfig(Settings):
+    """The protocol. The defaults are those of Burda et al. (2018). Only the step cap applies outside Atari."""
+
+    sticky_prob: Fraction = 0.25
+    """Chance, on every frame, that the previous frame's action is repeated instead of the chosen one."""
+    noop_max: Count = 0
+    """A game starts with 1 to this many frames of doing nothing. 0 turns that off."""
+    frame_skip: PositiveCount = 4
+    """Frames per step. The agent sees the pixelwise maximum of the last two."""
+    frame_stack: PositiveCount = 4
+    """Observed frames in one observation."""
+    frame_size: Annotated[int, Range(1, 210)] = 84
+    """Height and width of an observed frame."""
+    life_loss_terminal: bool = False
+    """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
+    max_episode_steps: Count = 4500
+    """A game is cut off after this many steps. 0 means never."""
+
+
+class AtariEnv(gymnasium.Env[np.ndarray, int]):
+    """One game. Observations are uint8 [stack, size, size], newest last, zeros before the episode's start.
+
+    Rewards are raw. Stickiness is drawn here, not in the emulator, whose saved state omits the held action.
+    """
+
+    def __init__(self, game: str, config: EnvConfig, render_mode: str | None = None) -> None:
+        self.config, self.render_mode = config, render_mode
+        self.metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": FRAMES_PER_SECOND}
+        cv2.setNumThreads(0)  # frames are too small to share among threads
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        self.ale = ale_py.ALEInterface()
+        self.ale.setFloat("repeat_action_probability", 0.0)
+        self.ale.setInt("random_seed", 0)
+        self.ale.loadROM(str(roms.get_rom_path(game)))
+        self._power_on = self.ale.cloneState(include_rng=True)
+        self._actions = [action.value for action in self.ale.getMinimalActionSet()]
+        self._room_address = games.ROOM_ADDRESS.get(game)
+        self._ram = np.zeros(128, np.uint8)
+        self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+        self._stack = np.zeros((config.frame_stack, config.frame_size, config.frame_size), np.uint8)
+        self._film: list[np.ndarray] = []
+        self.action_names = [action.name for action in self.ale.getMinimalActionSet()]
+        self.action_space = gymnasium.spaces.Discrete(len(self._actions))
+        self.observation_space = gymnasium.spaces.Box(0, 255, self._stack.shape, np.uint8)
+        self._begin_game()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Starts an episode: a new game, unless only a life was lost and no seed is given."""
+        super().reset(seed=seed)
+        if seed is not None:
+            self.ale.restoreState(self._power_on)
+        if seed is not None or not self._between_lives:
+            self.ale.reset_game()
+            for _ in range(self.np_random.integers(1, self.config.noop_max + 1) if self.config.noop_max else 0):
+                self.ale.act(ale_py.Action.NOOP)
+                if self.ale.game_over():
+                    self.ale.reset_game()
+            self._begin_game()
+            self.ale.getScreenGrayscale(self._screens[0])
+            self._push(self._screens[0])
+        self._between_lives = False
+        self._stack[:-1] = 0
+        return self._stack.copy(), self._visit()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Plays `frame_skip` frames. On a game's last step, `info["game"]` is its record."""
+        reward = self._emulate(self._actions[action])
+        self._score += reward
+        self._length += 1
+        game_over = self.ale.game_over()
+        timed_out = not game_over and self._length == self.config.max_episode_steps
+        lives, self._lives = self._lives, self.ale.lives()
+        life_lost = self.config.life_loss_terminal and self._lives < lives
+        self._between_lives = life_lost and not (game_over or timed_out)
+        info = self._visit()
+        if game_over or timed_out:
+            info["game"] = games.Game(self._score, self._length, timed_out, tuple(sorted(self._rooms)))
+        return self._stack.copy(), reward, game_over or life_lost, timed_out and not life_lost, info
+
+    def render(self) -> Any:
+        """The colour screen or, in `rgb_array_list` mode, every frame since the last call."""
+        if self.render_mode != "rgb_array_list":
+            return self.ale.getScreenRGB()
+        film, self._film = self._film, []
+        return film
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "emulator": self.ale.cloneState(include_rng=True).serialize(),
+            "random": self.np_random.bit_generator.state,
+            "stack": self._stack.tobytes(),
+            "held": self._held,
+            "lives": self._lives,
+            "between_lives": self._between_lives,
+            "score": self._score,
+            "length": self._length,
+            "rooms": sorted(self._rooms),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.ale.restoreState(ale_py.ALEState(state["emulator"]))
+        self.np_random.bit_generator.state = state["random"]
+        self._stack[:] = np.frombuffer(state["stack"], np.uint8).reshape(self._stack.shape)
+        self._held, self._lives, self._between_lives = state["held"], state["lives"], state["between_lives"]
+        self._score, self._length, self._rooms = state["score"], state["length"], set(state["rooms"])
+
+    def _begin_game(self) -> None:
+        self._held: int = ale_py.Action.NOOP.value
+        self._lives = self.ale.lives()
+        self._between_lives = False
+        self._score, self._length = 0.0, 0
+        self._rooms: set[int] = set()
+
+    def _emulate(self, action: int) -> float:
+        ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens
+        reward, pooled = 0, False
+        for frame, draw in enumerate(self.np_random.random(skip).tolist()):
+            if draw >= self.config.sticky_prob:
+                self._held = action
+            reward += ale.act(self._held)
+            if self.render_mode == "rgb_array_list":
+                self._film.append(ale.getScreenRGB())
+            if ale.game_over():
+                break
+            if frame == skip - 2:
+                ale.getScreenGrayscale(earlier)
+                pooled = True
+        ale.getScreenGrayscale(screen)
+        self._push(np.maximum(screen, earlier, out=screen) if pooled else screen)
+        return float(reward)
+
+    def _push(self, screen: np.ndarray) -> None:
+        self._stack[:-1] = self._stack[1:]
+        cv2.resize(screen, self._stack.shape[1:], dst=self._stack[-1], interpolation=cv2.INTER_AREA)
+
+    def _visit(self) -> dict[str, Any]:
+        """Notes the current room, and returns the step's info."""
+        info = {"lives": self._lives}
+        if self._room_address is not None:
+            self.ale.getRAM(self._ram)
+            info["room"] = int(self._ram[self._room_address])
+            self._rooms.add(info["room"])
+        return info
+
+
+def make_env(
+    env_id: str, config: EnvConfig = EnvConfig(), render_mode: str | None = None
+) -> AtariEnv | adapter.AdaptedEnv:
+    """One preprocessed environment, from any spelling of an Atari game, a Gymnasium id, or `module:Id`."""
+    if game := games.atari_game(env_id):
+        return AtariEnv(game, config, render_mode)
+    return adapter.AdaptedEnv(env_id, config.max_episode_steps, render_mode)
+
+
+def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.AdaptedEnv]:
+    """`make_env` for a pool. It carries the protocol alone, so that workers need not import the trainer."""
+    return functools.partial(make_env, env_id, EnvConfig.subset_of(config.values()))
+
+
+def stack_depth(env_id: str, config: EnvConfig) -> int:
+    """How many frames one observation holds."""
+    return config.frame_stack if games.atari_game(env_id) else 1
+
+
+def describe(env_id: str, config: EnvConfig) -> str:
+    """The protocol in one line."""
+    cap = f"cap {config.max_episode_steps:,} steps" if config.max_episode_steps else "no step cap"
+    if not games.atari_game(env_id):
+        return f"{env_id}: not Atari, so its own rules, {cap}"
+    size = config.frame_size
+    return (
+        f"{env_id}: sticky {config.sticky_prob:g}, no-ops {config.noop_max}, {config.frame_skip} frames a step, "
+        f"{config.frame_stack}x{size}x{size}, life loss {'' if config.life_loss_terminal else 'not '}terminal, {cap}"
+    )

@@ -1,0 +1,66 @@
+"""Seeding, the device and threads."""
+
+import contextlib
+import ctypes
+import platform
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from atarilab.errors import UsageError
+from atarilab.runs import machine
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Randomness:
+    """Seeds torch's generators, and is the part of a checkpoint that holds their state."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        torch.manual_seed(seed)
+        self._gpu = device if device.type == "cuda" else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state(self._gpu) if self._gpu else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self._gpu and state["cuda"] is not None:
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
+
+
+def pick_device(name: str) -> torch.device:
+    """The device that `--device name` means. A GPU is set up for TF32 and tuned convolutions."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(f"--device {name}: torch {torch.__version__} sees {count} GPUs here. Use --device auto.")
+    torch.cuda.set_device(index)
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    """For example 'cpu (2 threads)'."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = torch.get_num_threads()
+    return f"{device} ({threads} thread{'s' * (threads > 1)})"
+
+
+def set_up_threads(count: int = 0) -> None:
+    """Readies this process to compute on `count` threads (0: one per core). Call it before any tensor work."""
+    torch.set_flush_denormal(True)  # threads inherit this when they start; denormals in Adam's moments are slow
+    torch.set_num_threads(count or machine.physical_cores())
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed memory, or every activation is mapped and zeroed afresh by the kernel.
+        with contextlib.suppress(OSError):
+            libc = ctypes.CDLL("libc.so.6")
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
