@@ -1,0 +1,54 @@
+"""Players: trained networks behind one interface, for watching and for scoring."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from atarilab.exploration import selection
+from atarilab.exploration.rnd import Rnd
+from atarilab.learning import transfer
+
+
+class Decision(NamedTuple):
+    """B actions, and what the agent thought."""
+
+    actions: np.ndarray
+    """[B]"""
+    title: str
+    """What `preferences` are."""
+    preferences: np.ndarray
+    """[B, A]"""
+    traces: dict[str, np.ndarray]
+    """Figures [B] to plot over time, by name."""
+
+
+class Player(Protocol):
+    """Acts in B environments. It draws from the generator it is given, and so never disturbs training."""
+
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        """obs [B, ...]; starts [B] says which observations open an episode."""
+        ...
+
+
+class PolicyPlayer:
+    """Samples from an actor-critic, as in training."""
+
+    def __init__(self, policy: nn.Module, device: torch.device, rnd: Rnd | None = None) -> None:
+        self._policy, self._device, self._rnd = policy, device, rnd
+        self._state = torch.empty(0)
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        if len(self._state) != len(obs):
+            self._state = torch.zeros((len(obs), getattr(self._policy, "state_size", 0)), device=self._device)
+        seen = transfer.upload(obs, self._device)
+        output = self._policy(seen[None], self._state, transfer.upload(starts, self._device)[None])
+        self._state = output.state
+        probs, values = output.log_probs[0].exp().cpu(), output.values[0].cpu().numpy()
+        actions = selection.sample(probs, torch.from_numpy(random.random(len(obs))))
+        traces = dict(zip(("value of game reward", "value of bonus"), values.T, strict=False))
+        if self._rnd is not None:
+            traces["raw bonus"] = self._rnd.error(self._rnd.newest(seen)).cpu().numpy()
+        return Decision(actions.numpy(), "action probabilities", probs.numpy(), traces)

@@ -1,0 +1,1 @@
+"""Exploration bonuses and action selection."""

@@ -1,0 +1,1 @@
+"""Layers, returns, losses, storage and optimisers."""

@@ -1,0 +1,83 @@
+"""Encoders: from a batch of observations to flat features. Their sizes follow from the input's shape."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from atarilab.errors import UsageError
+from atarilab.learning import patches
+
+CONVOLUTIONS = {
+    # (filters, kernel, stride) of each layer
+    "rnd": ((32, 8, 4), (64, 4, 2), (64, 4, 1)),  # the policy in the code of Burda et al. (2018)
+    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),  # Mnih et al. (2015)
+    "small": ((16, 8, 4), (32, 4, 2)),  # Mnih et al. (2016)
+}
+_VECTOR_FEATURES = 256
+_SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
+
+
+class ConvEncoder(nn.Module):
+    """Unpadded convolutions, each followed by a (leaky) ReLU. Bytes are scaled to [0, 1]; floats are left alone."""
+
+    def __init__(self, shape: Sequence[int], layers: Sequence[tuple[int, int, int]], slope: float = 0.0) -> None:
+        super().__init__()
+        self.slope = slope
+        self.share_patches = True
+        self.convs = nn.ModuleList()
+        channels, height, width = shape
+        for filters, kernel, stride in layers:
+            if min(height, width) < kernel:
+                raise UsageError(f"{shape[1]}x{shape[2]} frames are too small for this encoder. Raise --frame-size.")
+            self.convs.append(nn.Conv2d(channels, filters, kernel, stride))
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.num_features = channels * height * width
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[B, C, H, W] -> [B, num_features]."""
+        convs = [conv for conv in self.convs if isinstance(conv, nn.Conv2d)]
+        scale = 1 / 255 if images.dtype == torch.uint8 else 1.0
+        shared = patches.convolve(images, convs, self._activate, scale) if self._can_share(images) else None
+        if shared is None:
+            x = images.contiguous(memory_format=torch.channels_last).to(convs[0].weight.dtype)
+            shared = self._activate(_first_convolution(x, convs[0], scale)), 1
+        x, depth = shared
+        for conv in convs[depth:]:
+            x = self._activate(conv(x))
+        return x.permute(0, 2, 3, 1).flatten(1)  # no copy, as the maps are channels-last
+
+    def _can_share(self, images: Tensor) -> bool:
+        plain = images.is_cpu and not (images.requires_grad or torch.compiler.is_compiling())
+        return self.share_patches and plain and len(images) >= _SMALLEST_SHARED_BATCH
+
+    def _activate(self, x: Tensor) -> Tensor:
+        return F.leaky_relu_(x, self.slope) if self.slope else F.relu_(x)
+
+
+def _first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
+    weight, stride = conv.weight * scale, conv.stride[0]
+    if x.shape[1] == 1 and all(side % stride == 0 for side in (*x.shape[2:], conv.kernel_size[0])):
+        # The weight gradient of a one-channel convolution is six times slower than that of this equal one.
+        x = F.pixel_unshuffle(x, stride).contiguous(memory_format=torch.channels_last)
+        weight, stride = F.pixel_unshuffle(weight, stride), 1
+    return F.conv2d(x, weight, conv.bias, stride)
+
+
+class VectorEncoder(nn.Module):
+    """One dense layer, in the place of the convolutions."""
+
+    def __init__(self, size: int, slope: float = 0.0) -> None:
+        super().__init__()
+        self.slope, self.num_features = slope, _VECTOR_FEATURES
+        self.linear = nn.Linear(size, self.num_features)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """[B, D] -> [B, num_features]."""
+        return F.leaky_relu(self.linear(vectors), self.slope)
+
+
+def build(name: str, shape: Sequence[int], slope: float = 0.0) -> ConvEncoder | VectorEncoder:
+    """The encoder `name` for images, or a dense one for vectors."""
+    return VectorEncoder(shape[0], slope) if len(shape) == 1 else ConvEncoder(shape, CONVOLUTIONS[name], slope)

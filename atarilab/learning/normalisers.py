@@ -1,0 +1,60 @@
+"""Running statistics. Their state is in buffers, so it moves and is saved like any module's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_ROWS_AT_ONCE = 512  # bounds the float64 copy of a batch
+
+
+class RunningMoments(nn.Module):
+    """The mean and population variance of everything seen, in float64, from a prior of N(0, 1) with weight 1e-4."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, shape: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
+        self.register_buffer("var", torch.ones(tuple(shape), dtype=torch.float64))
+        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
+
+    def update(self, batch: Tensor) -> None:
+        """Merges [B, *shape] (Chan et al., 1979)."""
+        assert batch.shape[1:] == self.mean.shape
+        for rows in batch.split(_ROWS_AT_ONCE if self.mean.dim() else len(batch)):
+            values = rows.to(torch.float64, copy=True)
+            mean = values.mean(0)
+            squares = values.sub_(mean).square_().sum(0)
+            shift, total = mean - self.mean, self.count + len(rows)
+            self.var.copy_((self.count * self.var + squares + shift**2 * self.count * len(rows) / total) / total)
+            self.mean.add_(shift * len(rows) / total)
+            self.count.copy_(total)
+
+    def whiten(self, batch: Tensor, clip: float) -> Tensor:
+        """(batch - mean) / deviation, within +-clip, as float32. The prior keeps the variance above zero."""
+        return (batch - self.mean.float()).mul_(self.var.rsqrt().float()).clamp_(-clip, clip)
+
+
+class ReturnScaler(nn.Module):
+    """Divides rewards by the deviation of their running discounted sum (Burda et al., 2018).
+
+    The sum runs forward in time, one per environment, and is never reset: it is an estimate of scale, not a return.
+    """
+
+    sums: Tensor
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = RunningMoments()
+        self.register_buffer("sums", torch.zeros(num_envs, dtype=torch.float64))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        """Updates the scale with rewards [T, B], and returns them scaled."""
+        assert rewards.shape[1:] == self.sums.shape
+        history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in rewards])
+        self.moments.update(history.flatten())
+        return rewards * self.moments.var.rsqrt().to(rewards.dtype)

@@ -1,0 +1,36 @@
+"""Losses of policy-gradient methods. Each comes back per sample."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class PpoTerms(NamedTuple):
+    """Each is [...], one value per sample."""
+
+    loss: Tensor
+    kl: Tensor
+    """An estimate of KL(old policy, new policy) that is never negative."""
+    clipped: Tensor
+    """1 where the probability ratio is outside the clip range."""
+
+
+def log_prob(log_probs: Tensor, actions: Tensor) -> Tensor:
+    """[..., A] and [...] -> [...]."""
+    return log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    """[..., A] -> [...], in nats."""
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+def ppo(new_log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float) -> PpoTerms:
+    """The clipped surrogate objective of Schulman et al. (2017), negated."""
+    assert new_log_probs.shape == old_log_probs.shape == advantages.shape
+    log_ratio = new_log_probs - old_log_probs
+    ratio = log_ratio.exp()
+    loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    ratio, log_ratio = ratio.detach(), log_ratio.detach()
+    return PpoTerms(loss, ratio - 1 - log_ratio, ((ratio - 1).abs() > clip).to(ratio.dtype))

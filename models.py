@@ -1,0 +1,110 @@
+"""The agents' networks, and rebuilding one from a checkpoint.
+
+Shapes: T time, B batch, A actions, K value streams. Each network keeps its constructor's arguments as `blueprint`,
+which checkpoints store, so that nothing else is needed to rebuild it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from atarilab.analysis import players
+from atarilab.errors import UsageError
+from atarilab.exploration.rnd import Rnd
+from atarilab.learning import encoders, layers
+from atarilab.runs.checkpoints import Checkpoint
+
+_TRUNK_WIDTH, _CNN_WIDTH = 256, 448
+_RND_SLOPE = 0.2
+
+
+class PolicyOutput(NamedTuple):
+    """What an actor-critic computes."""
+
+    log_probs: Tensor
+    """[T, B, A]"""
+    values: Tensor
+    """[T, B, K]: the game's stream, then the bonus's if there is one."""
+    state: Tensor
+    """[B, state_size], after the last step."""
+
+
+class PpoPolicy(nn.Module):
+    """The policy of Burda et al. (2018), as in their released code: CNN or GRU, with a value head per stream."""
+
+    def __init__(
+        self, obs_shape: Sequence[int], num_actions: int, encoder: str, recurrent: bool, heads: str, streams: int
+    ) -> None:
+        super().__init__()
+        self.blueprint: dict[str, Any] = {
+            "obs_shape": list(obs_shape),
+            "num_actions": num_actions,
+            "encoder": encoder,
+            "recurrent": recurrent,
+            "heads": heads,
+            "streams": streams,
+        }
+        self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
+        trunk = [nn.Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
+        width = _TRUNK_WIDTH
+        if heads == "residual" and not recurrent:
+            trunk, width = [*trunk, nn.Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()], _CNN_WIDTH
+        self.trunk = layers.orthogonal(nn.Sequential(*trunk))
+        self.gru = layers.orthogonal(layers.GRU(width, width), 1.0) if recurrent else None
+        self.state_size = width if recurrent else 0
+
+        def head(outputs: int) -> nn.Sequential:
+            hidden = [layers.orthogonal(layers.Residual(width), 0.1)] if heads == "residual" else []
+            return nn.Sequential(*hidden, layers.orthogonal(nn.Linear(width, outputs), 0.01))
+
+        self.actor, self.critic = head(num_actions), head(streams)
+
+    def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
+        """obs [T, B, ...], state [B, state_size], starts [T, B] (the observation opens an episode)."""
+        by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
+        x = self.trunk(self.encoder(by_env.flatten(0, 1))).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+        if self.gru is not None:
+            x, state = self.gru(x, state, starts)
+        return PolicyOutput(self.actor(x).float().log_softmax(-1), self.critic(x).float(), state.float())
+
+
+def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> Rnd:
+    """RND's target, and a predictor that is two dense layers deeper."""
+
+    def network(depth: int) -> nn.Sequential:
+        convs = encoders.build(encoder, frame_shape, _RND_SLOPE)
+        dense: list[nn.Module] = [nn.Linear(convs.num_features, features)]
+        for _ in range(depth - 1):
+            dense += [nn.ReLU(), nn.Linear(features, features)]
+        return layers.orthogonal(nn.Sequential(convs, *dense))
+
+    return Rnd(network(1), network(3), frame_shape, clip)
+
+
+def rnd_blueprint(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> dict[str, Any]:
+    """The arguments of `build_rnd`, as a checkpoint stores them."""
+    return {"frame_shape": list(frame_shape), "encoder": encoder, "features": features, "clip": clip}
+
+
+def place(network: layers.M, device: torch.device) -> layers.M:
+    """Moves a network to `device`, with its convolutions channels-last."""
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def load_player(checkpoint: Checkpoint, device: torch.device, with_bonus: bool = True) -> players.Player:
+    """The agent in a checkpoint, ready to play."""
+
+    def rebuild(name: str, build: Any) -> Any:
+        try:
+            network = build(**checkpoint.blueprints[name])
+            network.load_state_dict(checkpoint.parts[name])
+        except (KeyError, TypeError, RuntimeError):
+            raise UsageError(f"the checkpoint's {name} does not fit models.py. Use the code that trained it.") from None
+        return place(network, device).eval()
+
+    if checkpoint.algorithm == "rnd":
+        rnd = rebuild("rnd", build_rnd) if with_bonus and "rnd" in checkpoint.blueprints else None
+        return players.PolicyPlayer(rebuild("policy", PpoPolicy), device, rnd)
+    raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")

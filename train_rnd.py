@@ -1,0 +1,401 @@
+"""Train PPO with the random network distillation bonus (Burda et al., 2018).
+
+With no preset, this runs the paper's settings, which need a GPU. On a CPU, start with --config laptop.
+"""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import envs
+import models
+import utils
+from atarilab.errors import UsageError, exit_status
+from atarilab.exploration import selection
+from atarilab.exploration.rnd import Distillation
+from atarilab.learning import minibatches, normalisers, optimisers, policy_losses, returns, schedules
+from atarilab.learning.rollout import Observations, Rollout
+from atarilab.learning.transfer import upload
+from atarilab.runs import checkpoints, flags, memory, metrics, progress
+from atarilab.runs.config import RunConfig
+from atarilab.runs.run import Run
+from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
+from atarilab.worlds.games import Game
+from atarilab.worlds.pool import TRAINING, WARM_UP, Pool, Steps, env_seeds, probe
+
+PRESETS = Path(__file__).parent / "configs" / "rnd"
+STREAMS = ("ext", "int")  # the game's reward, and the bonus
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(envs.EnvConfig, RunConfig):
+    """Settings of RND-PPO."""
+
+    total_steps: Annotated[PositiveCount, ADJUSTABLE] = 491_520_000
+    """Agent actions to train for, over all environments, rounded up to whole rollouts. The warm-up is extra."""
+    num_envs: PositiveCount = 128
+    """Environments played side by side."""
+    rollout_steps: PositiveCount = 128
+    """Steps of each environment between updates."""
+    clip_rewards: bool = True
+    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
+    time_limit: Literal["bootstrap", "terminal"] = "bootstrap"
+    """At the step cap, bootstrap from the last observation, or count it as death like the paper's code."""
+
+    policy: Literal["cnn", "gru"] = "cnn"
+    """Feed-forward or recurrent."""
+    encoder: Literal["rnd", "nature", "small"] = "rnd"
+    """The policy's convolutions: those of the paper's code, of Nature DQN, or of A3C."""
+    heads: Literal["residual", "linear"] = "residual"
+    """The paper's extra layers before the actions and the values, or none."""
+
+    epochs: PositiveCount = 4
+    """Passes over each rollout."""
+    minibatches: PositiveCount = 4
+    """Optimiser steps per pass."""
+    shuffle: bool = False
+    """Deal steps (for a GRU, trajectories) into minibatches at random, not whole trajectories in a fixed order."""
+    lr: Positive = 1e-4
+    """Adam's learning rate."""
+    lr_decay: bool = False
+    """Lower the learning rate linearly to 0 at total_steps."""
+    adam_eps: Positive = 1e-8
+    """Adam's epsilon."""
+    max_grad_norm: NonNegative = 0.0
+    """Clip the norm of the whole gradient to this. 0 means no clipping."""
+    normalise_advantages: bool = False
+    """Standardise the advantages of each minibatch."""
+    clip_range: Positive = 0.1
+    """How far PPO lets the probability ratio move from 1."""
+    entropy_weight: NonNegative = 0.001
+    """Weight of the policy's entropy."""
+    value_weight: NonNegative = 0.5
+    """Weight of each value head's mean squared error."""
+    gae_lambda: Fraction = 0.95
+    """Lambda of both streams' advantages."""
+    gamma_ext: Fraction = 0.999
+    """Discount of game rewards."""
+    ext_weight: NonNegative = 2.0
+    """Weight of the game reward's advantage."""
+
+    bonus: Literal["rnd", "none"] = "rnd"
+    """none is plain PPO: it builds no bonus networks, skips the warm-up, and has no use for the next settings."""
+    gamma_int: Fraction = 0.99
+    """Discount of the bonus, whose stream runs on across the ends of episodes."""
+    int_weight: NonNegative = 1.0
+    """Weight of the bonus's advantage."""
+    predictor_share: Annotated[float, Range(0, 1, exclude_low=True)] = 0.25
+    """Share of samples that train the predictor. The paper uses min(1, 32 / num_envs)."""
+    warmup_steps: Count = 6400
+    """Random steps of each environment that start the whitening statistics."""
+    whiten_clip: Positive = 5.0
+    """Whitened pixels are clipped to plus or minus this."""
+    rnd_encoder: Literal["nature", "small"] = "nature"
+    """The convolutions of the target and the predictor."""
+    rnd_features: PositiveCount = 512
+    """Outputs of the target, and the width of the predictor."""
+
+    threads: Annotated[Count, ADJUSTABLE] = 0
+    """Threads for the networks. 0 means one per core."""
+    env_processes: Annotated[Count, ADJUSTABLE] = 0
+    """Processes that step games, this one included. 0 means one per core. It never changes results."""
+    overlap: Annotated[Literal["auto", "on", "off"], ADJUSTABLE] = "auto"
+    """Step half of the games while the policy computes the other half's actions. auto: on a GPU."""
+    bf16: Annotated[bool, ADJUSTABLE] = False
+    """Run the policy in bfloat16, for recent GPUs. Weights, losses and the bonus stay in float32."""
+    compile: Annotated[bool, ADJUSTABLE] = False
+    """Compile the update's loss with torch.compile, for GPUs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        by_step = self.shuffle and self.policy == "cnn"
+        if self.num_envs * (self.rollout_steps if by_step else 1) % self.minibatches:
+            what = f"--num-envs {self.num_envs}" + (f" x --rollout-steps {self.rollout_steps}" if by_step else "")
+            raise UsageError(f"--minibatches {self.minibatches} does not divide {what}. Change either.")
+
+
+class Agent:
+    """The networks, the optimiser and the rollout they learn from."""
+
+    def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.streams = STREAMS if config.bonus == "rnd" else STREAMS[:1]
+        policy = models.PpoPolicy(
+            obs_shape, num_actions, config.encoder, config.policy == "gru", config.heads, len(self.streams)
+        )
+        self.policy = models.place(policy, device)
+        self.parts: dict[str, checkpoints.Stateful] = {"policy": self.policy}
+        self.blueprints = {"policy": policy.blueprint}
+        self.parameters = list(policy.parameters())
+        self.rnd, frame_shape = None, None
+        if config.bonus == "rnd":
+            frame_shape = (obs_shape[0] // envs.stack_depth(config.env, config), *obs_shape[1:])
+            blueprint = models.rnd_blueprint(frame_shape, config.rnd_encoder, config.rnd_features, config.whiten_clip)
+            self.rnd = models.place(models.build_rnd(**blueprint), device)
+            self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int).to(device)
+            self.parts |= {"rnd": self.rnd, "bonus_scaler": self.bonus_scaler}
+            self.blueprints["rnd"] = blueprint
+            self.parameters += self.rnd.predictor.parameters()
+        self.parts["optimiser"] = self.optimiser = optimisers.Adam(self.parameters, config.lr, config.adam_eps)
+        self.rollout = Rollout(
+            config.rollout_steps, config.num_envs, obs_shape, frame_shape, len(self.streams), policy.state_size, device
+        )
+        self.loss = torch.compile(policy_loss) if config.compile else policy_loss
+
+    def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> models.PolicyOutput:
+        """The policy on obs [T, B, ...], in the chosen precision."""
+        if not self.config.bf16:
+            return self.policy(obs, state, starts)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return self.policy(obs, state, starts)
+
+
+class Actor:
+    """Plays the pool into the agent's rollout. Between rollouts it holds what the next one starts from."""
+
+    def __init__(self, agent: Agent, pool: Pool) -> None:
+        self.agent, self.pool, self.config = agent, pool, agent.config
+        self.state = torch.zeros_like(agent.rollout.first_state)
+        self.starts = torch.ones(pool.num_envs, dtype=torch.bool, device=agent.device)
+        self.warmup_left = self.config.warmup_steps if agent.rnd else 0
+        self._reset()
+
+    def _reset(self) -> None:
+        purpose = WARM_UP if self.warmup_left else TRAINING
+        self.pool.reset(env_seeds(self.config.seed, self.pool.num_envs, purpose))
+
+    def warm_up(self) -> None:
+        """One random step whose frames start the whitening statistics. After the last, all games begin afresh."""
+        assert self.agent.rnd is not None
+        steps = self.pool.step(torch.randint(self.pool.num_actions, (self.pool.num_envs,)).numpy())
+        self.agent.rnd.observe(upload(steps.obs, self.agent.device))
+        self.warmup_left -= 1
+        if not self.warmup_left:
+            self._reset()
+
+    @torch.no_grad()
+    def collect(self) -> list[tuple[int, Game]]:
+        """Fills the rollout. Returns the finished games, each with the steps of this rollout taken by then."""
+        rollout, pool, length = self.agent.rollout, self.pool, self.config.rollout_steps
+        uniform = upload(torch.rand(length, pool.num_envs), self.agent.device)
+        rollout.obs.all[0] = upload(pool.obs, self.agent.device)
+        rollout.starts[0], rollout.first_state[:] = self.starts, self.state
+        rollout.final_values.zero_()
+        games = []
+        for t in range(length + 1):
+            for group in pool.groups:  # with two groups, one is being stepped while the other is handled here
+                if t > 0:
+                    steps = pool.receive(group)
+                    self._record(t - 1, group, steps)
+                    games += [(t * pool.num_envs, game) for _, game in steps.games]
+                output = self.agent.forward(
+                    rollout.obs.all[t, None, group], self.state[group], rollout.starts[t, None, group]
+                )
+                rollout.values[t, group] = output.values[0]
+                if t < length:  # the last pass is for the bootstrap value alone, and leaves the state as it is
+                    self.state[group] = output.state
+                    actions = selection.sample(output.log_probs[0].exp(), uniform[t, group])
+                    pool.send(actions.cpu().numpy(), group)
+                    rollout.actions[t, group] = actions
+                    rollout.log_probs[t, group] = policy_losses.log_prob(output.log_probs[0], actions)
+        self.starts = rollout.starts[-1].clone()
+        return games
+
+    def _record(self, t: int, group: slice, steps: Steps) -> None:
+        rollout, rnd, device = self.agent.rollout, self.agent.rnd, self.agent.device
+        obs, ended = upload(steps.obs, device), steps.terminated | steps.truncated
+        rollout.obs.all[t + 1, group] = obs
+        rollout.starts[t + 1, group] = upload(ended, device)
+        rollout.rewards[t, group] = upload(steps.rewards, device)
+        if rnd and rollout.next_frames:
+            rollout.next_frames.all[t, group] = rnd.newest(obs)
+        for row in np.flatnonzero(ended).tolist():
+            env, final = group.start + row, upload(steps.final_obs[row : row + 1], device)
+            if rnd and rollout.next_frames:
+                rollout.next_frames.all[t, env] = rnd.newest(final)[0]
+            if steps.truncated[row] and self.config.time_limit == "bootstrap":
+                going_on = torch.zeros(1, 1, dtype=torch.bool, device=device)
+                output = self.agent.forward(final[None], self.state[env, None], going_on)
+                rollout.final_values[t, env] = output.values[0, 0, 0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self.state, "starts": self.starts, "warmup_left": self.warmup_left}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state.copy_(state["state"])
+        self.starts.copy_(state["starts"])
+        self.warmup_left = state["warmup_left"]
+
+
+class Targets(NamedTuple):
+    """What the update aims at."""
+
+    advantages: Tensor
+    """[T, B], both streams weighted and added."""
+    returns: Tensor
+    """[T, B, K]"""
+    diagnostics: dict[str, Tensor]
+
+
+@torch.no_grad()
+def estimate(agent: Agent) -> Targets:
+    """Computes the bonus, then each stream's advantages and returns."""
+    config, rollout, figures = agent.config, agent.rollout, {}
+    game_rewards = rollout.rewards.clamp(-1, 1) if config.clip_rewards else rollout.rewards
+    rewards = [game_rewards + config.gamma_ext * rollout.final_values]
+    discounts = [config.gamma_ext * ~rollout.starts[1:]]
+    if agent.rnd and rollout.next_frames:
+        raw = agent.rnd.bonus(rollout.next_frames)
+        rewards.append(bonus := agent.bonus_scaler(raw))
+        discounts.append(torch.full_like(raw, config.gamma_int))  # non-episodic: game over ends nothing
+        agent.rnd.observe(rollout.obs.all[:-1].flatten(0, 1))  # after the bonus, which uses the earlier statistics
+        figures |= {"bonus/raw": raw.mean(), "bonus/raw_max": raw.max()}
+        figures |= {"bonus/normalised": bonus.mean(), "bonus/normalised_max": bonus.max()}
+    per_stream = returns.advantages(
+        torch.stack(rewards, -1), torch.stack(discounts, -1), rollout.values, config.gae_lambda
+    )
+    values = rollout.values[:-1]
+    targets = per_stream + values
+    weighted = per_stream * upload(torch.tensor([config.ext_weight, config.int_weight])[: len(rewards)], agent.device)
+    sizes = weighted.abs().mean((0, 1))
+    for k, name in enumerate(agent.streams):
+        figures[f"advantage/share_{name}"] = sizes[k] / sizes.sum().clamp(min=1e-30)
+        figures[f"value/mean_{name}"] = values[..., k].mean()
+        figures[f"value/explained_variance_{name}"] = returns.explained_variance(values[..., k], targets[..., k])
+    return Targets(weighted.sum(-1), targets, figures)
+
+
+def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, value_targets: Tensor) -> dict[str, Tensor]:
+    """PPO's loss ("loss/total") and its parts, summed over the samples at the flat indices `chunk` [L, M]."""
+    config, rollout = agent.config, agent.rollout
+    state = rollout.first_state[chunk[0] % config.num_envs]
+    output = agent.forward(rollout.obs.take(chunk.T).transpose(0, 1), state, rollout.starts.flatten()[chunk])
+    log_probs = policy_losses.log_prob(output.log_probs, rollout.actions.flatten()[chunk])
+    ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
+    entropy = policy_losses.entropy(output.log_probs).sum()
+    value_errors = (output.values - value_targets).square().sum((0, 1))  # [K]
+    return {
+        "loss/total": ppo.loss.sum() + config.value_weight * value_errors.sum() - config.entropy_weight * entropy,
+        "loss/policy": ppo.loss.sum(),
+        **{f"loss/value_{name}": value_errors[k] for k, name in enumerate(agent.streams)},
+        "policy/entropy": entropy,
+        "policy/kl": ppo.kl.sum(),
+        "policy/clip_fraction": ppo.clipped.sum(),
+    }
+
+
+def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | float]:
+    """Trains the policy and the predictor on the rollout, and returns means. It never waits for the device."""
+    config, rollout = agent.config, agent.rollout
+    lr = schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
+    optimisers.set_lr(agent.optimiser, lr)
+    distillation = None
+    if agent.rnd and rollout.next_frames:
+        distillation = Distillation(agent.rnd, rollout.next_frames, config.predictor_share)
+    sums: dict[str, Any] = collections.defaultdict(float)
+    for _ in range(config.epochs):
+        for on_host in minibatches.plan(
+            config.rollout_steps, config.num_envs, config.minibatches, config.shuffle, config.policy == "gru"
+        ):
+            minibatch, advantages = upload(on_host, agent.device), targets.advantages.flatten()
+            if config.normalise_advantages:
+                deviation, mean = torch.std_mean(advantages[minibatch], correction=0)
+                advantages = (advantages - mean) / (deviation + 1e-8)
+            agent.optimiser.zero_grad()
+            for chunk in minibatches.chunks(minibatch):
+                terms = agent.loss(agent, chunk, advantages[chunk], targets.returns.flatten(0, 1)[chunk])
+                (terms["loss/total"] / minibatch.numel()).backward()
+                for name, value in terms.items():
+                    sums[name] += value.detach() / minibatch.numel()
+            for loss in distillation.losses(on_host) if distillation else ():
+                loss.backward()
+                sums["loss/predictor"] += loss.detach()
+            sums["optimiser/grad_norm"] += optimisers.clip_gradients(agent.parameters, config.max_grad_norm)
+            agent.optimiser.step()
+    return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {"optimiser/lr": lr}
+
+
+def train(config: Config, run_dir: Path | None = None) -> Path:
+    """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    utils.set_up_threads(config.threads)
+    device = utils.pick_device(config.device)
+    random = utils.Randomness(config.seed, device)
+    overlap = device.type == "cuda" if config.overlap == "auto" else config.overlap == "on"
+    factory = envs.factory(config.env, config)
+    footprint = expected_memory(config, probe(factory).obs_shape, device)
+    with Pool(factory, config.num_envs, config.env_processes, overlap) as pool:
+        agent = Agent(config, pool.obs_shape, pool.num_actions, device)
+        actor = Actor(agent, pool)
+        parts = {**agent.parts, "actor": actor, "pool": pool, "random": random}
+        with Run("rnd", config, run_dir, parts, agent.blueprints, utils.device_name(device)) as run:
+            run.announce(envs.describe(config.env, config), footprint)
+            warn_if_slow(agent, config.total_steps - run.step)
+            warm_up(actor, run)
+            run.start_training()
+            while run.active:
+                games = actor.collect()
+                targets = estimate(agent)
+                losses = update(agent, targets, run.step)
+                run.add_games((run.step + offset, game) for offset, game in games)
+                run.step += config.num_envs * config.rollout_steps
+                run.log({**losses, **targets.diagnostics})
+                if games:
+                    board = run.scoreboard
+                    run.save_if_best(board.metrics()["score/mean"], provisional=board.games < metrics.SCORE_WINDOW)
+                run.save_if_due()
+    return run.dir
+
+
+def warm_up(actor: Actor, run: Run) -> None:
+    """Plays what is left of the warm-up, with a progress bar."""
+    total, num_envs = actor.config.warmup_steps * actor.pool.num_envs, actor.pool.num_envs
+    if actor.warmup_left:
+        with progress.Progress("warm-up", total, total - actor.warmup_left * num_envs) as bar:
+            while actor.warmup_left and run.active:
+                actor.warm_up()
+                bar.update(total - actor.warmup_left * num_envs)
+
+
+def expected_memory(config: Config, obs_shape: Sequence[int], device: torch.device) -> str:
+    """An estimate, in words. A run that cannot fit is refused."""
+    rollout = Observations.size(config.rollout_steps + 1, config.num_envs, obs_shape)
+    if config.bonus == "rnd":
+        targets = 3 * 4 * config.rnd_features * config.rollout_steps * config.num_envs  # with their working copies
+        rollout += rollout // envs.stack_depth(config.env, config) + targets
+    return memory.require(rollout, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
+
+
+@torch.no_grad()
+def warn_if_slow(agent: Agent, steps_left: int) -> None:
+    """Times one policy pass, and says so if the run would take this CPU a week or more."""
+    if agent.device.type != "cpu":
+        return
+    rollout, seconds = agent.rollout, []
+    obs = torch.randint(255, rollout.obs.all[:1, :32].shape, generator=torch.Generator()).to(rollout.obs.all.dtype)
+    for _ in range(3):
+        start = time.perf_counter()
+        agent.forward(obs, rollout.first_state[:32], rollout.starts[:1, :32])
+        seconds.append((time.perf_counter() - start) / obs.shape[1])
+    duration = steps_left * min(seconds) * (2 + 3.5 * agent.config.epochs)  # passes per step, from profiles
+    if duration >= 7 * 86_400:
+        print(
+            f"Note        this run would take weeks on this CPU (roughly {progress.format_duration(duration)}). "
+            "For a first run without a GPU, use --config laptop."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        train(*flags.parse_trainer(Config, "rnd", PRESETS, argv, __doc__))
+
+
+if __name__ == "__main__":
+    main()
