@@ -40,11 +40,18 @@ class EnvConfig(Settings):
     """A game is cut off after this many steps. 0 means never."""
 
 
-class AtariEnv(gymnasium.Env[np.ndarray, int]):
+class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     """One game. Observations are uint8 [stack, size, size], newest last, zeros before the episode's start.
 
     Rewards are raw. Stickiness is drawn here, not in the emulator, whose saved state omits the held action.
     """
+
+    _held: int
+    _lives: int
+    _between_lives: bool
+    _score: float
+    _length: int
+    _rooms: set[int]
 
     def __init__(self, game: str, config: EnvConfig, render_mode: str | None = None) -> None:
         self.config, self.render_mode = config, render_mode
@@ -128,11 +135,11 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         self._score, self._length, self._rooms = state["score"], state["length"], set(state["rooms"])
 
     def _begin_game(self) -> None:
-        self._held: int = ale_py.Action.NOOP.value
+        self._held = ale_py.Action.NOOP.value
         self._lives = self.ale.lives()
         self._between_lives = False
         self._score, self._length = 0.0, 0
-        self._rooms: set[int] = set()
+        self._rooms = set()
 
     def _emulate(self, action: int) -> float:
         ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from atarilab.analysis import players
 from atarilab.errors import UsageError
 from atarilab.exploration.rnd import Rnd
-from atarilab.learning import encoders, layers
+from atarilab.learning import encoders, layers, normalisers
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH, _CNN_WIDTH = 256, 448
@@ -35,7 +35,14 @@ class PpoPolicy(nn.Module):
     """The policy of Burda et al. (2018), as in their released code: CNN or GRU, with a value head per stream."""
 
     def __init__(
-        self, obs_shape: Sequence[int], num_actions: int, encoder: str, recurrent: bool, heads: str, streams: int
+        self,
+        obs_shape: Sequence[int],
+        num_actions: int,
+        encoder: str,
+        recurrent: bool,
+        heads: str,
+        streams: int,
+        whitening: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.blueprint: dict[str, Any] = {
@@ -45,7 +52,9 @@ class PpoPolicy(nn.Module):
             "recurrent": recurrent,
             "heads": heads,
             "streams": streams,
+            "whitening": whitening,
         }
+        self.whitener = normalisers.Whitener(**whitening) if whitening else None
         self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
         trunk = [nn.Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
         width = _TRUNK_WIDTH
@@ -64,7 +73,8 @@ class PpoPolicy(nn.Module):
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """obs [T, B, ...], state [B, state_size], starts [T, B] (the observation opens an episode)."""
         by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
-        x = self.trunk(self.encoder(by_env.flatten(0, 1))).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+        x = self.encoder(by_env.flatten(0, 1), self.whitener)
+        x = self.trunk(x).unflatten(0, by_env.shape[:2]).transpose(0, 1)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
         return PolicyOutput(self.actor(x).float().log_softmax(-1), self.critic(x).float(), state.float())
@@ -73,19 +83,14 @@ class PpoPolicy(nn.Module):
 def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> Rnd:
     """RND's target, and a predictor that is two dense layers deeper."""
 
-    def network(depth: int) -> nn.Sequential:
+    def network(depth: int) -> encoders.Network:
         convs = encoders.build(encoder, frame_shape, _RND_SLOPE)
         dense: list[nn.Module] = [nn.Linear(convs.num_features, features)]
         for _ in range(depth - 1):
             dense += [nn.ReLU(), nn.Linear(features, features)]
-        return layers.orthogonal(nn.Sequential(convs, *dense))
+        return layers.orthogonal(encoders.Network(convs, *dense))
 
     return Rnd(network(1), network(3), frame_shape, clip)
-
-
-def rnd_blueprint(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> dict[str, Any]:
-    """The arguments of `build_rnd`, as a checkpoint stores them."""
-    return {"frame_shape": list(frame_shape), "encoder": encoder, "features": features, "clip": clip}
 
 
 def place(network: layers.M, device: torch.device) -> layers.M:

@@ -10,13 +10,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import utils  # before torch
+
+# isort: split
 import numpy as np
 import torch
 from torch import Tensor
 
 import envs
 import models
-import utils
 from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import selection
 from atarilab.exploration.rnd import Distillation
@@ -55,6 +57,12 @@ class Config(envs.EnvConfig, RunConfig):
     """The policy's convolutions: those of the paper's code, of Nature DQN, or of A3C."""
     heads: Literal["residual", "linear"] = "residual"
     """The paper's extra layers before the actions and the values, or none."""
+    whiten_obs: bool = False
+    """Whiten the policy's input as RND's is, instead of dividing it by 255. Small moving objects then stand out."""
+    warmup_steps: Count = 6400
+    """Random steps of each environment that start the whitening statistics, if anything is whitened."""
+    whiten_clip: Positive = 5.0
+    """Whitened pixels are clipped to plus or minus this."""
 
     epochs: PositiveCount = 4
     """Passes over each rollout."""
@@ -86,17 +94,13 @@ class Config(envs.EnvConfig, RunConfig):
     """Weight of the game reward's advantage."""
 
     bonus: Literal["rnd", "none"] = "rnd"
-    """none is plain PPO: it builds no bonus networks, skips the warm-up, and has no use for the next settings."""
+    """none is plain PPO: it builds no bonus networks, and has no use for the next settings."""
     gamma_int: Fraction = 0.99
     """Discount of the bonus, whose stream runs on across the ends of episodes."""
     int_weight: NonNegative = 1.0
     """Weight of the bonus's advantage."""
     predictor_share: Annotated[float, Range(0, 1, exclude_low=True)] = 0.25
     """Share of samples that train the predictor. The paper uses min(1, 32 / num_envs)."""
-    warmup_steps: Count = 6400
-    """Random steps of each environment that start the whitening statistics."""
-    whiten_clip: Positive = 5.0
-    """Whitened pixels are clipped to plus or minus this."""
     rnd_encoder: Literal["nature", "small"] = "nature"
     """The convolutions of the target and the predictor."""
     rnd_features: PositiveCount = 512
@@ -127,25 +131,34 @@ class Agent:
     def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
         self.config, self.device = config, device
         self.streams = STREAMS if config.bonus == "rnd" else STREAMS[:1]
+        frame_shape = [obs_shape[0] // envs.stack_depth(config.env, config), *obs_shape[1:]]
+        whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip}
         policy = models.PpoPolicy(
-            obs_shape, num_actions, config.encoder, config.policy == "gru", config.heads, len(self.streams)
+            obs_shape,
+            num_actions,
+            config.encoder,
+            config.policy == "gru",
+            config.heads,
+            len(self.streams),
+            whitening if config.whiten_obs else None,
         )
         self.policy = models.place(policy, device)
         self.parts: dict[str, checkpoints.Stateful] = {"policy": self.policy}
         self.blueprints = {"policy": policy.blueprint}
         self.parameters = list(policy.parameters())
-        self.rnd, frame_shape = None, None
+        self.rnd = None
         if config.bonus == "rnd":
-            frame_shape = (obs_shape[0] // envs.stack_depth(config.env, config), *obs_shape[1:])
-            blueprint = models.rnd_blueprint(frame_shape, config.rnd_encoder, config.rnd_features, config.whiten_clip)
+            blueprint: dict[str, Any] = {"encoder": config.rnd_encoder, "features": config.rnd_features, **whitening}
             self.rnd = models.place(models.build_rnd(**blueprint), device)
             self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int).to(device)
             self.parts |= {"rnd": self.rnd, "bonus_scaler": self.bonus_scaler}
             self.blueprints["rnd"] = blueprint
             self.parameters += self.rnd.predictor.parameters()
         self.parts["optimiser"] = self.optimiser = optimisers.Adam(self.parameters, config.lr, config.adam_eps)
+        self.whiteners = [net.whitener for net in (self.policy, self.rnd) if net and net.whitener]
+        kept_frame = frame_shape if self.rnd else None
         self.rollout = Rollout(
-            config.rollout_steps, config.num_envs, obs_shape, frame_shape, len(self.streams), policy.state_size, device
+            config.rollout_steps, config.num_envs, obs_shape, kept_frame, len(self.streams), policy.state_size, device
         )
         self.loss = torch.compile(policy_loss) if config.compile else policy_loss
 
@@ -164,7 +177,7 @@ class Actor:
         self.agent, self.pool, self.config = agent, pool, agent.config
         self.state = torch.zeros_like(agent.rollout.first_state)
         self.starts = torch.ones(pool.num_envs, dtype=torch.bool, device=agent.device)
-        self.warmup_left = self.config.warmup_steps if agent.rnd else 0
+        self.warmup_left = self.config.warmup_steps if agent.whiteners else 0
         self._reset()
 
     def _reset(self) -> None:
@@ -173,9 +186,9 @@ class Actor:
 
     def warm_up(self) -> None:
         """One random step whose frames start the whitening statistics. After the last, all games begin afresh."""
-        assert self.agent.rnd is not None
         steps = self.pool.step(torch.randint(self.pool.num_actions, (self.pool.num_envs,)).numpy())
-        self.agent.rnd.observe(upload(steps.obs, self.agent.device))
+        for whitener in self.agent.whiteners:
+            whitener.observe(upload(steps.obs, self.agent.device))
         self.warmup_left -= 1
         if not self.warmup_left:
             self._reset()
@@ -215,11 +228,11 @@ class Actor:
         rollout.starts[t + 1, group] = upload(ended, device)
         rollout.rewards[t, group] = upload(steps.rewards, device)
         if rnd and rollout.next_frames:
-            rollout.next_frames.all[t, group] = rnd.newest(obs)
+            rollout.next_frames.all[t, group] = rnd.whitener.newest(obs)
         for row in np.flatnonzero(ended).tolist():
             env, final = group.start + row, upload(steps.final_obs[row : row + 1], device)
             if rnd and rollout.next_frames:
-                rollout.next_frames.all[t, env] = rnd.newest(final)[0]
+                rollout.next_frames.all[t, env] = rnd.whitener.newest(final)[0]
             if steps.truncated[row] and self.config.time_limit == "bootstrap":
                 going_on = torch.zeros(1, 1, dtype=torch.bool, device=device)
                 output = self.agent.forward(final[None], self.state[env, None], going_on)
@@ -247,7 +260,8 @@ class Targets(NamedTuple):
 @torch.no_grad()
 def estimate(agent: Agent) -> Targets:
     """Computes the bonus, then each stream's advantages and returns."""
-    config, rollout, figures = agent.config, agent.rollout, {}
+    config, rollout = agent.config, agent.rollout
+    figures: dict[str, Tensor] = {}
     game_rewards = rollout.rewards.clamp(-1, 1) if config.clip_rewards else rollout.rewards
     rewards = [game_rewards + config.gamma_ext * rollout.final_values]
     discounts = [config.gamma_ext * ~rollout.starts[1:]]
@@ -255,7 +269,7 @@ def estimate(agent: Agent) -> Targets:
         raw = agent.rnd.bonus(rollout.next_frames)
         rewards.append(bonus := agent.bonus_scaler(raw))
         discounts.append(torch.full_like(raw, config.gamma_int))  # non-episodic: game over ends nothing
-        agent.rnd.observe(rollout.obs.all[:-1].flatten(0, 1))  # after the bonus, which uses the earlier statistics
+        agent.rnd.whitener.observe(rollout.obs.all[:-1].flatten(0, 1))  # the bonus uses the earlier statistics
         figures |= {"bonus/raw": raw.mean(), "bonus/raw_max": raw.max()}
         figures |= {"bonus/normalised": bonus.mean(), "bonus/normalised_max": bonus.max()}
     per_stream = returns.advantages(
@@ -319,6 +333,8 @@ def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | floa
                 sums["loss/predictor"] += loss.detach()
             sums["optimiser/grad_norm"] += optimisers.clip_gradients(agent.parameters, config.max_grad_norm)
             agent.optimiser.step()
+    if agent.policy.whitener:  # only now, so that the update saw the observations as the actor did
+        agent.policy.whitener.observe(rollout.obs.all[:-1].flatten(0, 1))
     return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {"optimiser/lr": lr}
 
 

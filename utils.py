@@ -1,11 +1,15 @@
-"""Seeding, the device and threads."""
+"""Seeding, the device and threads. Trainers import this before torch, so that OpenMP reads the setting below."""
 
 import contextlib
 import ctypes
+import os
 import platform
 import re
 from collections.abc import Mapping
 from typing import Any
+
+# Idle OpenMP threads spin for milliseconds by default, on the very cores that the emulators are about to need.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 import torch
 

@@ -22,6 +22,9 @@ class Decision(NamedTuple):
     """[B, A]"""
     traces: dict[str, np.ndarray]
     """Figures [B] to plot over time, by name."""
+    are_probabilities: bool = True
+    outcomes: tuple[np.ndarray, np.ndarray] | None = None
+    """The chosen action's return distribution, if the agent has one: returns [B, N] and their weights [B, N]."""
 
 
 class Player(Protocol):
@@ -50,5 +53,5 @@ class PolicyPlayer:
         actions = selection.sample(probs, torch.from_numpy(random.random(len(obs))))
         traces = dict(zip(("value of game reward", "value of bonus"), values.T, strict=False))
         if self._rnd is not None:
-            traces["raw bonus"] = self._rnd.error(self._rnd.newest(seen)).cpu().numpy()
+            traces["raw bonus"] = self._rnd.error(self._rnd.whitener.newest(seen)).cpu().numpy()
         return Decision(actions.numpy(), "action probabilities", probs.numpy(), traces)

@@ -18,26 +18,16 @@ class Rnd(nn.Module):
         super().__init__()
         self.target = target.requires_grad_(False)
         self.predictor = predictor
-        self.pixels = normalisers.RunningMoments(frame_shape)
-        self.frame_shape, self.clip = tuple(frame_shape), clip
-
-    def newest(self, obs: Tensor) -> Tensor:
-        """The newest frame of each stack in [B, ...]."""
-        return obs[:, -self.frame_shape[0] :]
-
-    def observe(self, obs: Tensor) -> None:
-        """Adds the newest frames of [B, ...] to the whitening statistics."""
-        self.pixels.update(self.newest(obs))
+        self.whitener = normalisers.Whitener(frame_shape, clip)
 
     def features(self, frames: Tensor) -> Tensor:
         """[B, ...] -> the target's outputs [B, F]."""
-        return self.target(self.pixels.whiten(frames, self.clip)).float()
+        return self.target(frames, self.whitener)
 
     def error(self, frames: Tensor, features: Tensor | None = None) -> Tensor:
         """[B, ...] -> [B], the mean squared error: both the raw bonus and the predictor's loss."""
-        whitened = self.pixels.whiten(frames, self.clip)
-        features = self.target(whitened) if features is None else features
-        return (self.predictor(whitened).float() - features.float()).square().mean(1)
+        features = self.features(frames) if features is None else features
+        return (self.predictor(frames, self.whitener) - features).square().mean(1)
 
     @torch.no_grad()
     def bonus(self, frames: Observations) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from atarilab.errors import UsageError
 from atarilab.learning import patches
+from atarilab.learning.normalisers import Whitener
 
 CONVOLUTIONS = {
     # (filters, kernel, stride) of each layer
@@ -20,7 +21,7 @@ _SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more t
 
 
 class ConvEncoder(nn.Module):
-    """Unpadded convolutions, each followed by a (leaky) ReLU. Bytes are scaled to [0, 1]; floats are left alone."""
+    """Unpadded convolutions, each followed by a (leaky) ReLU. It reads bytes, and scales them to [0, 1]."""
 
     def __init__(self, shape: Sequence[int], layers: Sequence[tuple[int, int, int]], slope: float = 0.0) -> None:
         super().__init__()
@@ -35,14 +36,14 @@ class ConvEncoder(nn.Module):
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.num_features = channels * height * width
 
-    def forward(self, images: Tensor) -> Tensor:
-        """[B, C, H, W] -> [B, num_features]."""
+    def forward(self, images: Tensor, whitener: Whitener | None = None) -> Tensor:
+        """[B, C, H, W] -> [B, num_features]. A `whitener` takes the place of the scaling."""
         convs = [conv for conv in self.convs if isinstance(conv, nn.Conv2d)]
-        scale = 1 / 255 if images.dtype == torch.uint8 else 1.0
-        shared = patches.convolve(images, convs, self._activate, scale) if self._can_share(images) else None
+        shared = patches.convolve(images, convs, self._activate, whitener) if self._can_share(images) else None
         if shared is None:
-            x = images.contiguous(memory_format=torch.channels_last).to(convs[0].weight.dtype)
-            shared = self._activate(_first_convolution(x, convs[0], scale)), 1
+            x = (whitener(images) if whitener else images).contiguous(memory_format=torch.channels_last)
+            x = _first_convolution(x.to(convs[0].weight.dtype), convs[0], 1.0 if whitener else 1 / 255)
+            shared = self._activate(x), 1
         x, depth = shared
         for conv in convs[depth:]:
             x = self._activate(conv(x))
@@ -73,9 +74,20 @@ class VectorEncoder(nn.Module):
         self.slope, self.num_features = slope, _VECTOR_FEATURES
         self.linear = nn.Linear(size, self.num_features)
 
-    def forward(self, vectors: Tensor) -> Tensor:
+    def forward(self, vectors: Tensor, whitener: Whitener | None = None) -> Tensor:
         """[B, D] -> [B, num_features]."""
-        return F.leaky_relu(self.linear(vectors), self.slope)
+        return F.leaky_relu(self.linear(whitener(vectors) if whitener else vectors), self.slope)
+
+
+class Network(nn.Module):
+    """An encoder, then more layers."""
+
+    def __init__(self, encoder: ConvEncoder | VectorEncoder, *rest: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.rest = encoder, nn.Sequential(*rest)
+
+    def forward(self, obs: Tensor, whitener: Whitener | None = None) -> Tensor:
+        return self.rest(self.encoder(obs, whitener))
 
 
 def build(name: str, shape: Sequence[int], slope: float = 0.0) -> ConvEncoder | VectorEncoder:

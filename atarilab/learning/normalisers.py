@@ -33,9 +33,31 @@ class RunningMoments(nn.Module):
             self.mean.add_(shift * len(rows) / total)
             self.count.copy_(total)
 
-    def whiten(self, batch: Tensor, clip: float) -> Tensor:
-        """(batch - mean) / deviation, within +-clip, as float32. The prior keeps the variance above zero."""
-        return (batch - self.mean.float()).mul_(self.var.rsqrt().float()).clamp_(-clip, clip)
+
+class Whitener(RunningMoments):
+    """Standardises each pixel of a frame [C, H, W], or each entry of a vector, and clips it to +-clip."""
+
+    def __init__(self, frame_shape: Sequence[int], clip: float) -> None:
+        super().__init__(frame_shape)
+        self.clip = clip
+
+    def newest(self, obs: Tensor) -> Tensor:
+        """The newest frame of each stack in [B, ...]."""
+        return obs[:, -len(self.mean) :]
+
+    def observe(self, obs: Tensor) -> None:
+        """Adds the newest frames of [B, ...] to the statistics."""
+        self.update(self.newest(obs))
+
+    def coefficients(self, channels: int) -> tuple[Tensor, Tensor]:
+        """The mean and 1 / deviation for a stack with so many channels. The prior keeps the variance above zero."""
+        copies = channels // len(self.mean)
+        return torch.cat([self.mean.float()] * copies), torch.cat([self.var.rsqrt().float()] * copies)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """Frames, or stacks of them, [B, ...] -> the same shape in float32."""
+        mean, scale = self.coefficients(obs.shape[1])
+        return (obs - mean).mul_(scale).clamp_(-self.clip, self.clip)
 
 
 class ReturnScaler(nn.Module):

@@ -16,6 +16,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atarilab.learning.normalisers import Whitener
+
 # A layer in which a larger share of the patches is new is faster dense.
 _FIRST_LAYER_LIMIT, _LATER_LAYER_LIMIT = 0.35, 0.8
 
@@ -40,15 +42,23 @@ def _new_patches(pixels: np.ndarray, size: int, stride: int) -> np.ndarray:
     return _any_in_windows(rows, 1, size * pixel_bytes // word, stride * pixel_bytes // word)
 
 
+def _windows(pixels: np.ndarray, size: int, stride: int) -> np.ndarray:
+    """[B, H, W, C] -> a view [B, h, w, size, size * C] of every patch."""
+    channels, lines = pixels.shape[3], pixels.reshape(*pixels.shape[:2], -1)
+    return sliding_window_view(lines, (size, size * channels), (1, 2), writeable=True)[
+        :, ::stride, :: stride * channels
+    ]
+
+
 def _look_up(table: Tensor, rows: np.ndarray) -> Tensor:
     """[n, C] and row numbers [...] -> [..., C]."""
     return table.index_select(0, torch.from_numpy(np.ascontiguousarray(rows).reshape(-1))).view(*rows.shape, -1)
 
 
 def convolve(
-    images: Tensor, convs: Sequence[nn.Conv2d], activation: Callable[[Tensor], Tensor], scale: float
+    images: Tensor, convs: Sequence[nn.Conv2d], activation: Callable[[Tensor], Tensor], whitener: Whitener | None
 ) -> tuple[Tensor, int] | None:
-    """Applies leading `convs` (square, unpadded) to `images * scale`, each followed by `activation`, while it pays.
+    """Applies leading `convs` (square, unpadded) to whitened or scaled bytes, each with `activation`, while it pays.
 
     Returns the feature maps [B, C, h, w] and how many layers they have been through, or None if not even one pays.
     """
@@ -67,10 +77,15 @@ def convolve(
         if depth:
             inputs = _look_up(table, sliding_window_view(rows, (size, size), (0, 1))[y * stride, x * stride, sample])
         else:
-            channels = pixels.shape[3]
-            windows = sliding_window_view(pixels.reshape(*pixels.shape[:2], -1), (size, size * channels), (1, 2))
-            inputs = torch.from_numpy(windows[sample, y * stride, x * stride * channels]).to(weight.dtype)
-            weight = weight * scale
+            inputs = torch.from_numpy(_windows(pixels, size, stride)[sample, y, x]).to(weight.dtype)
+            if whitener:  # only the new patches are whitened, each with the statistics of its place
+                by_place = torch.stack(whitener.coefficients(pixels.shape[3])).permute(0, 2, 3, 1).contiguous().numpy()
+                mean, scale = torch.from_numpy(_windows(by_place, size, stride).reshape(2, -1, weight.shape[1]))
+                places = torch.from_numpy(flat // len(pixels))
+                inputs = inputs.flatten(1).sub_(mean.index_select(0, places)).mul_(scale.index_select(0, places))
+                inputs.clamp_(-whitener.clip, whitener.clip)
+            else:
+                weight = weight / 255
         table = activation(F.linear(inputs.flatten(1), weight, conv.bias))
         # Samples are the last axis and the first sample is always new, so a running count is the latest new row.
         rows = new.cumsum().reshape(new.shape) - 1

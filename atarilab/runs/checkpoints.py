@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from atarilab import launcher
 from atarilab.errors import RunError, UsageError
 from atarilab.runs import files
 
@@ -35,6 +36,15 @@ class Checkpoint:
     """For each part that is a network, the arguments that build it."""
     step: int
     parts: dict[str, Any]
+
+    def env_id(self, allow_import: bool = False) -> str:
+        """The environment it was trained on. An id that would import a module needs the user's consent."""
+        env = str(self.config.get("env"))
+        if ":" in env and not allow_import:
+            raise UsageError(
+                f"this checkpoint's environment {env!r} imports a module. If you trust it: --allow-import."
+            )
+        return env
 
 
 class DamagedError(UsageError):
@@ -97,4 +107,4 @@ def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
         return read(file), file
     if found := read_newest(path):
         return found
-    raise UsageError(f"{path} holds no checkpoint. Name a run folder, or train first: python train_rnd.py")
+    raise UsageError(f"{path} holds no checkpoint. Name a run folder, or train first: {launcher.spell('train_rnd')}")

@@ -79,9 +79,9 @@ def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
     except SystemExit as stop:
         if not stop.code:
             raise
-        # tyro draws a box whose first section is the cause.
-        plain = re.sub(r"\x1b\[[0-9;]*m", "", boxed.getvalue()).partition("\n")[2]
-        cause = " ".join(re.sub("[│|]", " ", re.split("─|-{5}", plain)[0]).split())
+        # tyro prints a title, then sections between rules, of which the first is the cause.
+        plain = re.sub(r"\x1b\[[0-9;]*m|[│|]", "", boxed.getvalue()).partition("\n")[2]
+        cause = next((" ".join(part.split()) for part in re.split("─+|-{5,}", plain) if part.strip()), "bad arguments")
         raise UsageError(f"{cause.rstrip('.')}. See --help.") from None
     if unknown:
         known = [settings.flag(field.name) for field in dataclasses.fields(fields)]

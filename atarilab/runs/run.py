@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from atarilab import launcher
 from atarilab.errors import RunError, UsageError
 from atarilab.runs import checkpoints, folder, metrics, progress, signals
 from atarilab.runs.config import RunConfig
@@ -78,9 +79,9 @@ class Run:
         if self._was_finished:
             print(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
         elif self.finished:
-            print(f"Finished at step {self.step:,}. Watch it: python enjoy.py {path}")
+            print(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {path}")
         else:
-            print(f"Saved at step {self.step:,}. Go on: python train_{self.algorithm}.py --resume {path}")
+            print(f"Saved at step {self.step:,}. Go on: {launcher.spell('train_' + self.algorithm)} --resume {path}")
 
     @property
     def seconds(self) -> float:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import decimal
-import functools
 import math
 import typing
 from collections.abc import Mapping
@@ -56,7 +55,6 @@ def parse_count(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number such as 100000, 1e5, 100k or 10M")
 
 
-@functools.cache
 def _fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
     """Each setting's type and markers."""
     hints = typing.get_type_hints(cls, include_extras=True)
@@ -104,15 +102,16 @@ class Settings:
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """The defaults with `values` on top. Unknown keys are refused."""
+        known = _fields(cls)
         for name in values:
-            if name not in _fields(cls):
-                raise UsageError(f"unknown setting {name!r}.{suggest(name, _fields(cls))} --help lists them all.")
+            if name not in known:
+                raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
         return cls(**values)
 
     @classmethod
     def subset_of(cls, values: Mapping[str, Any]) -> Self:
         """This class's share of a larger config."""
-        return cls(**{name: value for name, value in values.items() if name in _fields(cls)})
+        return cls(**{name: values[name] for name in _fields(cls) if name in values})
 
     def values(self) -> dict[str, Any]:
         """Every setting, as plain values."""

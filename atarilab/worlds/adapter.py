@@ -1,7 +1,9 @@
 """Gives any Gymnasium environment the interface of the Atari one: arrays, whole-game records, saved state."""
 
+import sys
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -21,6 +23,8 @@ def _is_image(space: spaces.Space[Any]) -> bool:
 
 
 def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+    if ":" in env_id and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # where a user's own module is
     try:
         return gymnasium.make(env_id, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
@@ -33,14 +37,19 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
         raise UsageError(f"unknown environment {env_id!r}.{hint} For your own, use --env module:Id.") from None
 
 
-class AdaptedEnv(gymnasium.Env[np.ndarray, int]):
+class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
     """Images become uint8 [channels, height, width], and every other observation a float32 vector.
 
     A checkpoint cannot hold a foreign object, so the state is the episode's seed and actions, which are replayed.
     """
 
     def __init__(self, env_id: str, max_episode_steps: int, render_mode: str | None = None) -> None:
-        self._env = _make(env_id, render_mode)
+        self._env = _make(env_id, None)
+        if render_mode:
+            if "rgb_array" not in self._env.metadata.get("render_modes", ()):
+                raise UsageError(f"{env_id} cannot be drawn. Give it the render mode rgb_array.")
+            self._env.close()
+            self._env = _make(env_id, "rgb_array")
         self._id, self._max_steps = env_id, max_episode_steps
         self.metadata, self.render_mode = self._env.metadata, render_mode
         observations, actions = self._env.observation_space, self._env.action_space
@@ -88,7 +97,11 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, int]):
         return self._observe(observation), float(reward), bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
-        return self._env.render()
+        try:
+            screen: Any = self._env.render()
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"{self._id} cannot be drawn: {error}") from None
+        return [screen] if self.render_mode == "rgb_array_list" else screen
 
     def close(self) -> None:
         self._env.close()

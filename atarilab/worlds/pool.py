@@ -115,8 +115,8 @@ class Pool:
     def receive(self, group: slice) -> Steps:
         """Finishes the step that `send` began."""
         ended = [self._own.step(group), *self._replies()]
-        views = (self._arrays[name][group] for name in ("obs", "rewards", "terminated", "truncated", "final_obs"))
-        return Steps(*views, sorted(game for games in ended for game in games))  # type: ignore[call-arg]
+        views = {name: array[group] for name, array in self._arrays.items() if name != "actions"}
+        return Steps(**views, games=sorted(game for games in ended for game in games))
 
     def step(self, actions: np.ndarray) -> Steps:
         """Steps every environment."""

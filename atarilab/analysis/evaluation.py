@@ -1,0 +1,42 @@
+"""Scoring a player on whole games."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from atarilab.analysis.players import Player
+from atarilab.worlds import shard
+from atarilab.worlds.games import Game
+from atarilab.worlds.pool import EVALUATION, Pool, env_seeds
+
+_SIDE_BY_SIDE = 16
+
+
+def play(
+    player: Player,
+    factory: shard.EnvFactory,
+    games: int,
+    seed: int,
+    processes: int = 0,
+    go_on: Callable[[], bool] = lambda: True,
+) -> list[Game] | None:
+    """Plays `games` games in fresh environments. Returns None if `go_on` turned false first.
+
+    Each environment plays a fixed quota to the end: keeping the games that finish first would favour short ones.
+    """
+    num_envs = min(games, _SIDE_BY_SIDE)
+    owed = np.bincount(np.arange(games) % num_envs)
+    *seeds, player_seed = env_seeds(seed, num_envs + 1, EVALUATION)
+    random = np.random.default_rng(player_seed)
+    finished: list[tuple[int, Game]] = []
+    with Pool(factory, num_envs, processes) as pool:
+        obs, starts = pool.reset(seeds), np.ones(num_envs, bool)
+        while owed.any():
+            if not go_on():
+                return None
+            steps = pool.step(np.where(owed > 0, player.act(obs, starts, random).actions, shard.IDLE))
+            obs, starts = steps.obs, steps.terminated | steps.truncated
+            finished += steps.games
+            for index, _ in steps.games:
+                owed[index] -= 1
+    return [game for _, game in sorted(finished, key=lambda pair: pair[0])]

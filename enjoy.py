@@ -1,0 +1,119 @@
+"""Watch or record a trained agent. In the window, space pauses and q quits."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import tyro
+
+import envs
+import models
+import utils
+from atarilab import launcher
+from atarilab.analysis import panel, video, window
+from atarilab.analysis.players import Player
+from atarilab.errors import UsageError, exit_status
+from atarilab.runs import checkpoints, flags, folder, signals
+from atarilab.runs.settings import Count, NonNegative, Range, Settings
+from atarilab.worlds.pool import EVALUATION, env_seeds
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    """What to play, and where to show it."""
+
+    checkpoint_or_run: tyro.conf.Positional[str] = ""
+    """A checkpoint file or a run folder. By default, the latest run under runs/."""
+    best: bool = False
+    """Play the run's best checkpoint, not its latest."""
+    record: str = ""
+    """Write this .mp4, .webm or .gif file instead of opening a window."""
+    games: Count = 0
+    """Games to play. 0 means one for a recording, and no end in a window."""
+    max_seconds: NonNegative = 0.0
+    """Stop after this many seconds of playback. 0 means no limit."""
+    speed: Annotated[float, Range(0.05, 16)] = 1.0
+    """1 is the game's true speed."""
+    panel: bool = True
+    """Show what the agent sees and thinks, beside the game."""
+    seed: Count = 0
+    """Seeds the game and the agent's choices."""
+    device: str = "cpu"
+    """auto, cpu, cuda or cuda:N. One game at a time needs no GPU."""
+    allow_import: bool = False
+    """Import the Python module that the checkpoint's environment names. Only for checkpoints that you trust."""
+
+
+def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: bool) -> Iterator[np.ndarray]:
+    """Plays one game for each number in `games`, and yields every frame that the emulator draws."""
+    env_seed, player_seed = env_seeds(seed, 2, EVALUATION)
+    random, side_panel = np.random.default_rng(player_seed), panel.Panel(env.action_names)
+    for number in games:
+        obs, info = env.reset(seed=env_seed if number == 1 else None)
+        starts, score, step = True, 0.0, 0
+        while "game" not in info:
+            decision = player.act(obs[None], np.array([starts]), random)
+            room = f"   room {info['room']}" if "room" in info else ""
+            status = f"score {score:,.10g}   step {step:,}{room}"
+            beside = [side_panel.draw(status, obs, decision)] if with_panel else []
+            obs, reward, terminated, truncated, info = env.step(int(decision.actions[0]))
+            score, step, starts = round(score + reward, 4), step + 1, terminated or truncated
+            for screen in env.render():
+                yield np.hstack([panel.fit(screen), *beside])
+            if starts and "game" not in info:  # a lost life, under a protocol that ends the episode there
+                obs, info = env.reset()
+        game = info["game"]
+        rooms = f", rooms visited: {len(game.rooms)}" if game.rooms else ""
+        print(f"Game {number}: score {game.score:,.10g} in {game.length:,} steps{rooms}", flush=True)
+
+
+def find(options: Options) -> tuple[checkpoints.Checkpoint, Path]:
+    """The checkpoint to play, and its file."""
+    path = Path(options.checkpoint_or_run).expanduser() if options.checkpoint_or_run else folder.latest()
+    if path is None:
+        raise UsageError(
+            f"there is no run under {folder.RUNS}/ to watch. Name a checkpoint, or train one first:\n"
+            f"{launcher.spell('train_rnd')} --config laptop --max-minutes 3"
+        )
+    return checkpoints.locate(path, options.best)
+
+
+def enjoy(options: Options) -> Path | None:
+    """Shows or records the agent. Returns the recording, if one was made."""
+    utils.set_up_threads(1)
+    device = utils.pick_device(options.device)
+    checkpoint, path = find(options)
+    env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
+    player = models.load_player(checkpoint, device, with_bonus=options.panel)
+    print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
+    target = Path(options.record).expanduser() if options.record else None
+    if target is None and not window.available():
+        run_dir = path.parent.parent
+        name = f"{path.stem}-step{checkpoint.step:d}-seed{options.seed}.mp4"
+        target = run_dir / "videos" / name if folder.holds_run(run_dir) else Path(name)
+        print("No window can open here (no display, or OpenCV is headless), so this is recorded instead.", flush=True)
+    count = options.games or (1 if target else None)
+    with contextlib.closing(envs.make_env(env_id, protocol, "rgb_array_list")) as env, signals.StopRequest() as stop:
+        fps = options.speed * env.metadata.get("render_fps", 30)
+        frames = film(player, env, itertools.islice(itertools.count(1), count), options.seed, options.panel)
+        frames = itertools.islice(frames, max(1, round(options.max_seconds * fps)) if options.max_seconds else None)
+        frames = itertools.takewhile(lambda _: not stop.received, frames)  # Ctrl-C keeps what has been recorded
+        if target is None:
+            window.show(frames, fps)
+        elif written := video.write(target, frames, fps):
+            print(f"Recorded {written / fps:.1f} seconds to {target}")
+    return target
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        enjoy(flags.parse(Options(), argv, __doc__))
+
+
+if __name__ == "__main__":
+    main()
