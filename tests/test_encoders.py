@@ -1,0 +1,76 @@
+"""The fast convolutions give the numbers of plain ones."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import envs
+import models
+from atarilab.errors import UsageError
+from atarilab.learning import encoders, normalisers, patches
+
+
+def plain(encoder, images, whitener):
+    x = images.double() / 255
+    if whitener:
+        copies = images.shape[1] // len(whitener.mean)
+        mean, var = whitener.mean.repeat(copies, 1, 1), whitener.var.repeat(copies, 1, 1)
+        x = ((images - mean) / var.sqrt()).clamp(-whitener.clip, whitener.clip)
+    for conv in encoder.convs:
+        x = F.leaky_relu(F.conv2d(x, conv.weight.double(), conv.bias.double(), conv.stride), encoder.slope)
+    return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def assert_equals_plain(encoder, images, whitener=None):
+    results = []
+    for output in (encoder(images, whitener), plain(encoder, images, whitener)):
+        weights = torch.linspace(-1, 1, output.numel()).view_as(output).cos()
+        results.append([output.float(), *torch.autograd.grad((output * weights).sum(), list(encoder.parameters()))])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() <= 2e-3 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def montezuma():
+    env = envs.make_env("montezuma_revenge")
+    env.reset(seed=0)
+    return torch.tensor(np.stack([env.step(a)[0] for a in np.random.default_rng(0).integers(18, size=40)][8:]))
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(("name", "channels", "whiten"), [("rnd", 4, False), ("nature", 1, True), ("small", 4, True)])
+def test_real_frames(montezuma, name, channels, whiten, share):
+    images, whitener = montezuma[:, -channels:], normalisers.Whitener((1, 84, 84), 5) if whiten else None
+    if whitener:
+        whitener.observe(montezuma[:20])
+    encoder = encoders.build(name, images.shape[1:], slope=0.2 if channels == 1 else 0)
+    encoder.share_patches = share
+    assert patches.convolve(images, encoder.convs, torch.relu, whitener)[1] >= 2  # the fast path is taken
+    assert_equals_plain(encoder, images, whitener)
+
+
+@given(st.integers(0, 2**31), st.integers(1, 4), st.integers(20, 45), st.integers(20, 45), st.integers(0, 12))
+def test_any_shape_and_any_changes(seed, channels, height, width, changes):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    images = np.repeat(random.integers(256, size=(1, channels, height, width), dtype=np.uint8), 17, 0)
+    for _ in range(changes):
+        images[tuple(random.integers(images.shape))] ^= 255
+    assert_equals_plain(encoders.build("small", images.shape[1:], slope=0.9), torch.tensor(images))
+
+
+def test_frames_that_are_too_small_are_refused():
+    with pytest.raises(UsageError, match="--frame-size"):
+        encoders.build("rnd", (4, 30, 30))
+
+
+def test_the_networks_have_the_sizes_of_the_papers_code():
+    def size(network):
+        return sum(weight.numel() for weight in network.parameters())
+
+    cnn, gru = (models.PpoPolicy((4, 84, 84), 18, "rnd", recurrent, "residual", 2) for recurrent in (False, True))
+    rnd = models.build_rnd((1, 84, 84), "nature", 512, 5)
+    assert list(map(size, (cnn, gru, rnd.target, rnd.predictor))) == [1_223_156, 1_227_444, 1_677_984, 2_203_296]

@@ -1,0 +1,157 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import envs
+from atarilab.errors import UsageError
+from atarilab.worlds import games
+
+PLAIN = envs.EnvConfig(sticky_prob=0)
+
+
+def trajectory(env, steps=60, seed=3):
+    seen = [env.reset(seed=seed)[0].tobytes()]
+    for action in np.random.default_rng(0).integers(env.action_space.n, size=steps):
+        obs, reward, terminated, truncated, _ = env.step(action)
+        seen.append((obs.tobytes(), reward, terminated, truncated))
+        if terminated or truncated:
+            env.reset()
+    return seen
+
+
+def test_every_spelling_is_one_game_under_one_protocol():
+    spellings = ["MontezumaRevengeNoFrameskip-v4", "ALE/MontezumaRevenge-v5", "montezuma_revenge"]
+    assert {games.atari_game(name) for name in [*spellings, "MontezumaRevenge-v0", "MONTEZUMA-REVENGE"]} == {
+        spellings[2]
+    }
+    played = []
+    for name in spellings:
+        env = envs.make_env(name)
+        played.append(trajectory(env, 40))
+        assert env.ale.getEpisodeFrameNumber() == 40 * 4
+    assert played[0] == played[1] == played[2]
+
+
+class Spy:
+    """Notes the action of each emulated frame."""
+
+    def __init__(self, ale):
+        self._ale, self.actions = ale, []
+
+    def act(self, action):
+        self.actions.append(action)
+        return self._ale.act(action)
+
+    def __getattr__(self, name):
+        return getattr(self._ale, name)
+
+
+def test_stickiness_is_drawn_on_every_frame():
+    env = envs.make_env("freeway")
+    assert env.ale.getFloat("repeat_action_probability") == 0
+    env.reset(seed=0)
+    env.ale = Spy(env.ale)
+    minimal = [action.value for action in env.ale.getMinimalActionSet()]
+    late = []
+    for step in range(1000):
+        env.step(step % 3)
+        late.append(sum(action != minimal[step % 3] for action in env.ale.actions[-4:]))
+    assert np.mean(np.array(late) >= 1) == pytest.approx(0.25, abs=0.04)
+    assert np.mean(np.array(late) >= 2) == pytest.approx(0.25**2, abs=0.025)
+    assert np.mean(np.array(late) == 4) < 0.015  # drawn per step, this would be 0.25
+
+
+def test_a_lost_life_ends_the_episode_and_not_the_game():
+    env = envs.make_env("breakout", envs.EnvConfig(life_loss_terminal=True))
+    env.reset(seed=0)
+    lives, points, length, info = [], 0, 0, {}
+    random = np.random.default_rng(1)
+    while "game" not in info:
+        last, reward, terminated, _, info = env.step(random.integers(4))
+        points, length = points + reward, length + 1
+        if terminated:
+            lives.append(info["lives"])
+            obs, _ = env.reset()
+            assert not obs[:-1].any()
+            assert "game" in info or (obs[-1] == last[-1]).all()
+    assert lives == [4, 3, 2, 1, 0]
+    assert info["game"] == games.Game(points, length, False)
+
+
+def test_frames_equal_gymnasiums_pixel_for_pixel():
+    raw = gymnasium.make("ALE/Seaquest-v5", frameskip=1, repeat_action_probability=0.0)
+    theirs, ours = gymnasium.wrappers.AtariPreprocessing(raw, noop_max=0), envs.make_env("seaquest", PLAIN)
+    frames = [theirs.reset(seed=0)[0]]
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], [0 * frames[0]] * 3 + frames)
+    for action in np.random.default_rng(0).integers(18, size=200):
+        frame, reward, *_ = theirs.step(action)
+        obs, our_reward, *_ = ours.step(action)
+        frames.append(frame)
+        np.testing.assert_array_equal(obs[-len(frames[-4:]) :], frames[-4:])
+        assert our_reward == reward
+
+
+def test_rewards_are_raw_and_a_timed_out_game_is_reported():
+    env = envs.make_env("space_invaders", envs.EnvConfig(max_episode_steps=150))
+    env.reset(seed=0)
+    steps = [env.step(1) for _ in range(150)]
+    rewards = [step[1] for step in steps]
+    assert max(rewards) > 1
+    assert [step[2:4] for step in steps] == [(False, False)] * 149 + [(False, True)]
+    assert steps[-1][4]["game"] == games.Game(sum(rewards), 150, True)
+
+
+def test_no_op_starts_cover_their_range():
+    env = envs.make_env("montezuma_revenge", envs.EnvConfig(noop_max=3))
+    env.reset(seed=0)
+    starts = set()
+    for _ in range(15):
+        env.reset()
+        starts.add(env.ale.getEpisodeFrameNumber())
+    assert starts == {1, 2, 3}
+
+
+def test_frame_settings():
+    env = envs.make_env("pong", envs.EnvConfig(frame_size=50, frame_stack=2, frame_skip=1))
+    env.reset(seed=0)
+    obs = env.step(0)[0]
+    assert (obs.shape, obs.dtype, env.ale.getEpisodeFrameNumber()) == ((2, 50, 50), np.uint8, 1)
+    assert obs in env.observation_space
+
+
+def test_rooms_follow_the_player():
+    env = envs.make_env("pitfall", envs.EnvConfig(sticky_prob=0, max_episode_steps=40))
+    first = env.reset(seed=0)[1]["room"]
+    infos = [env.step(env.action_names.index("LEFT"))[4] for _ in range(40)]
+    assert infos[-1]["room"] != first
+    assert set(infos[-1]["game"].rooms) == {first, infos[-1]["room"]}
+    assert envs.make_env("montezuma_revenge").reset(seed=0)[1]["room"] == 1
+
+
+@pytest.mark.parametrize("name", ["montezuma_revenge", "toys:Dots-v0"])
+def test_a_restored_environment_never_diverges(name, tmp_path):
+    config = envs.EnvConfig(sticky_prob=0.6, noop_max=5, life_loss_terminal=True, max_episode_steps=70)
+    original, copy = envs.make_env(name, config), envs.make_env(name, config)
+    original.reset(seed=1)
+    for actions in np.random.default_rng(0).integers(original.action_space.n, size=(20, 6)):
+        torch.save(original.state_dict(), tmp_path / "state")
+        copy.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+        for action in actions:
+            expected, found = original.step(action), copy.step(action)
+            np.testing.assert_equal(found, expected)
+            if any(expected[2:4]):
+                np.testing.assert_equal(copy.reset(), original.reset())
+
+
+def test_a_seed_fixes_the_game_whatever_was_played_before():
+    env = envs.make_env("ms_pacman")
+    first, other = trajectory(env, 120), trajectory(env, 120, seed=4)
+    assert trajectory(env, 120) == first != other
+
+
+def test_unsupported_environments_are_refused_by_name():
+    with pytest.raises(UsageError, match="Did you mean breakout"):
+        envs.make_env("brekout")
+    with pytest.raises(UsageError, match="Box actions"):
+        envs.make_env("Pendulum-v1")

@@ -1,0 +1,72 @@
+"""The layout, the packaging and the presets."""
+
+import ast
+import importlib
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+
+from atarilab import launcher
+from atarilab.runs import config as config_files
+from support import ROOT, refusal
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")}
+SCRIPTS = TOP_LEVEL - {"envs", "models", "utils"}
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return {name.split(".")[0] for name in names + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]}
+
+
+@pytest.mark.parametrize(
+    ("file", "ranges"),
+    [
+        ("requirements.txt", PROJECT["project"]["dependencies"]),
+        ("requirements-dev.txt", PROJECT["project"]["optional-dependencies"]["dev"]),
+    ],
+)
+def test_the_pins_are_within_the_ranges(file, ranges):
+    pins = dict(line.split("==") for line in (ROOT / file).read_text().splitlines() if line[0] not in "#-")
+    allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}
+    assert pins.keys() == allowed.keys()
+    assert [name for name, version in pins.items() if version not in allowed[name]] == []
+
+
+def test_the_wheel_and_the_launcher_know_every_script():
+    carried = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert carried == {name: f"atarilab/scripts/{name}" for name in ["configs", *(f"{stem}.py" for stem in TOP_LEVEL)]}
+    assert {command.replace("-", "_") for command in launcher.COMMANDS} == SCRIPTS
+
+
+def test_imports_point_one_way():
+    assert [path for path in (ROOT / "atarilab").rglob("*.py") if imports(path) & TOP_LEVEL] == []
+    assert [path for path in ROOT.glob("*.py") if imports(path) & SCRIPTS] == []
+
+
+def test_an_emulator_worker_never_loads_torch():
+    code = "import sys, envs, atarilab.worlds.shard; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*/*.toml")), ids=lambda p: f"{p.parent.name}-{p.stem}")
+def test_a_preset_is_valid_and_holds_only_differences(preset):
+    config_class = importlib.import_module(f"train_{preset.parent.name}").Config
+    values, defaults = config_files.read_toml(preset), config_class().values()
+    resolved = config_class.from_values(values).values()
+    assert [name for name in values if resolved[name] == defaults[name]] == []
+
+
+def test_the_launcher_runs_a_script_and_spells_its_hints_its_own_way(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["atarilab"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert "Did you mean train-rnd" in refusal(launcher.main, ["train_rnd"], capsys)
+    assert "atarilab train-rnd --config laptop" in refusal(launcher.main, ["enjoy"], capsys)
+    with pytest.raises(SystemExit, match="0"):
+        launcher.main(["train-rnd", "--help"])
+    assert "--predictor-share" in capsys.readouterr().out

@@ -1,0 +1,146 @@
+"""Run folders, checkpoints and stopping."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import train_rnd
+from atarilab.errors import RunError, UsageError
+from atarilab.runs import checkpoints, machine
+from atarilab.runs.config import RunConfig
+from atarilab.runs.run import Run
+from support import assert_same_run, has_logged, latest, points, refusal, same, start_script, wait_until
+
+TOY = ["--env", "toys:Counter-v0", "--num-envs", "4", "--rollout-steps", "8", "--warmup-steps", "4", "--epochs", "1"]
+TOY += ["--rnd-features", "8", "--heads", "linear", "--threads", "1", "--env-processes", "1", "--device", "cpu"]
+
+
+def train(folder, steps, *more):
+    train_rnd.main([*TOY, "--run-dir", folder, "--total-steps", str(steps), *more])
+
+
+def test_a_run_folder_holds_what_is_needed_to_repeat_it():
+    train("first", 96)
+    assert json.loads(Path("first/run.json").read_text())["versions"]["torch"] == torch.__version__
+    assert Path("first/episodes.csv").read_text().startswith("step,seconds,score,length,rooms")
+    assert sorted(path.name for path in Path("first/checkpoints").iterdir()) == ["best.pt", "latest.pt", "previous.pt"]
+    train_rnd.main(["--config", "first/config.toml", "--run-dir", "second"])
+    assert_same_run("first", "second")
+
+
+def test_resume_finds_the_latest_run_and_a_finished_one_says_so(capsys):
+    train_rnd.main([*TOY, "--total-steps", "32"])
+    train_rnd.main(["--resume"])
+    assert "already finished" in capsys.readouterr().out
+    train_rnd.main(["--resume", "--total-steps", "64"])
+    (run,) = Path("runs").iterdir()
+    assert [point["step"] for point in points(run)] == [32, 64]
+
+
+def test_other_settings_are_refused_and_nothing_is_lost(capsys):
+    train("run", 32)
+    saved = Path("run/config.toml").read_text()
+    assert "--lr was 0.0001, now 0.5" in refusal(train_rnd.main, ["--resume", "run", "--lr", "0.5"], capsys)
+    assert Path("run/config.toml").read_text() == saved
+
+
+def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_step_zero(capsys):
+    train("unbroken", 160)
+    train("run", 96, "--checkpoint-minutes", "0")
+    file = Path("run/checkpoints/latest.pt")
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    file.write_bytes(contents)
+    train("run", 160)
+    shown = capsys.readouterr()
+    assert "damaged" in shown.err
+    assert "continuing from step 64" in shown.out
+    assert_same_run("unbroken", "run")
+    for name in ("latest.pt", "previous.pt"):
+        Path("run/checkpoints", name).write_bytes(b"")
+    with pytest.raises(SystemExit, match="2"):
+        train("run", 320)
+    assert len(points("run")) == 5
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals a process group")
+def test_a_signal_to_the_group_saves_and_the_run_goes_on_unchanged():
+    argv = [*TOY, "--env-processes", "2", "--run-dir", "run", "--total-steps", "1B"]
+    process = start_script("train_rnd.py", *argv, start_new_session=True)
+    wait_until(lambda: has_logged("run"))
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Saved at step" in process.communicate(timeout=60)[0]
+    assert process.returncode == 0
+    steps = latest("run").step + 64
+    train("run", steps)
+    train("unbroken", steps)
+    assert_same_run("unbroken", "run")
+
+
+def test_a_nan_ends_the_run_and_keeps_the_last_good_checkpoint(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        train("run", 1000, "--env", "toys:Poisoned-v0", "--checkpoint-minutes", "0")
+    assert "diverged" in capsys.readouterr().err
+    assert latest("run").step == 160
+    assert all(weight.isfinite().all() for weight in latest("run").parts["policy"].values())
+
+
+def test_init_from_starts_a_new_run_with_those_weights(capsys):
+    train("first", 64)
+    train("second", 64, "--init-from", "first", "--max-minutes", "1e-9", "--seed", "5")
+    assert latest("second").step == 0
+    assert same(latest("second").parts["policy"], latest("first").parts["policy"])
+    assert "recurrent is False" in refusal(train_rnd.main, [*TOY, "--init-from", "first", "--policy", "gru"], capsys)
+
+
+def opened(folder="run"):
+    return Run("rnd", RunConfig(), Path(folder), {"net": torch.nn.Linear(1, 1)}, {"net": {}}, "cpu")
+
+
+def test_a_negative_score_can_be_best_and_any_full_mean_beats_a_provisional_one():
+    with opened() as run:
+        for run.step, score, provisional in ((1, 5, True), (2, -21, False), (3, -18, False), (4, -20, False)):
+            run.save_if_best(score, provisional)
+    assert checkpoints.locate(run.dir, best=True)[0].step == 3
+
+
+def test_two_runs_cannot_share_a_folder():
+    with opened(), pytest.raises(UsageError, match="another process"), opened():
+        pass
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(monkeypatch):
+    def full_disk(_, file):
+        file.write(b"a part")
+        raise OSError(28, "No space left on device")
+
+    with opened() as run:
+        run.step = 7
+    monkeypatch.setattr(torch, "save", full_disk)
+    with pytest.raises(RunError, match="No space left"), opened() as run:
+        run.step = 8
+    assert latest("run").step == 7
+    assert list(Path("run").rglob("*.tmp")) == []
+
+
+def test_a_checkpoint_from_a_newer_format_or_with_code_in_it_is_refused():
+    torch.save({"format_version": checkpoints.FORMAT_VERSION + 1}, "newer.pt")
+    with pytest.raises(UsageError, match="newer"):
+        checkpoints.read(Path("newer.pt"))
+    torch.save({"format_version": 1, "parts": RunConfig()}, "pickled.pt")
+    with pytest.raises(UsageError, match="not an atarilab checkpoint"):
+        checkpoints.read(Path("pickled.pt"))
+
+
+def test_a_containers_limits_are_respected(tmp_path, monkeypatch):
+    (tmp_path / "job" / "task").mkdir(parents=True)
+    files = {"self": "0::/job/task\n", "job/memory.max": "5000", "job/memory.stat": "anon 1000\nfile 3000\n"}
+    for name, text in (files | {"job/task/memory.max": "max", "job/cpu.max": "50000 100000"}).items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "self")
+    assert (machine.available_memory(), machine.cores()) == (4000, 1)

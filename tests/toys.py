@@ -1,0 +1,133 @@
+"""Small tasks whose right answers are known. Use them as `toys:Lock-v0` and so on."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gymnasium.Env):
+    def __init__(self, size, actions=2):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.action_space = spaces.Discrete(actions)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.begin()
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, terminated = self.play(action)
+        self.t += 1
+        return self.observe(), reward, terminated, False, {}
+
+    def begin(self):
+        pass
+
+    def observe(self):
+        return np.eye(self.observation_space.shape[0], dtype=np.float32)[self.t]
+
+
+class Lock(Toy):
+    """Sparse: only one sequence of 20 choices pays, and a wrong choice returns to the start."""
+
+    CODE = np.random.default_rng(0).integers(2, size=20)
+
+    def __init__(self):
+        super().__init__(len(self.CODE) + 1)
+
+    def begin(self):
+        self.place = 0
+
+    def play(self, action):
+        self.place = self.place + 1 if action == self.CODE[self.place] else 0
+        return float(self.place == len(self.CODE)), self.place == len(self.CODE)
+
+    def observe(self):
+        return np.eye(len(self.CODE) + 1, dtype=np.float32)[self.place]
+
+
+class Recall(Toy):
+    """A cue is shown once, and pays 1 if it is repeated three steps later. With no memory, the mean is 0.5."""
+
+    def __init__(self):
+        super().__init__(3)
+
+    def begin(self):
+        self.cue = int(self.np_random.integers(2))
+
+    def play(self, action):
+        return float(self.t == 3 and action == self.cue), self.t == 3
+
+    def observe(self):
+        return np.array([self.t == 0 and self.cue == 0, self.t == 0 and self.cue == 1, self.t == 3], np.float32)
+
+
+class Counter(Toy):
+    """Shows (steps so far, episode length), pays 2.5 a step, and ends after 2 to 9 steps."""
+
+    def __init__(self):
+        super().__init__(2)
+
+    def begin(self):
+        self.length = int(self.np_random.integers(2, 10))
+
+    def play(self, action):
+        return 2.5, self.t + 1 == self.length
+
+    def observe(self):
+        return np.array([self.t, self.length], np.float32)
+
+
+class Dots(gymnasium.Env):
+    """Images that cost nothing: a dot on grey, which pays 3 when the action names the half that it is in."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Box(0, 255, (44, 44), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._move(), {}
+
+    def step(self, action):
+        reward = 3.0 * (action == (self.x >= 20))
+        return self._move(), reward, bool(self.np_random.random() < 0.1), False, {}
+
+    def render(self):
+        return np.dstack([self.image] * 3)
+
+    def _move(self):
+        self.x, y = self.np_random.integers(40, size=2)
+        self.image = np.full((44, 44), 90, np.uint8)
+        self.image[y : y + 4, self.x : self.x + 4] = 250
+        return self.image
+
+
+class Broken(Counter):
+    """Raises on its third step."""
+
+    def begin(self):
+        self.length = 9
+
+    def play(self, action):
+        if self.t == 2:
+            raise ValueError("the toy broke")
+        return super().play(action)
+
+
+class Poisoned(Counter):
+    """Pays NaN once it has been played for 50 steps."""
+
+    played = 0
+
+    def play(self, action):
+        self.played += 1
+        return (np.nan if self.played > 50 else 1.0), self.t + 1 == self.length
+
+
+for toy in (Lock, Recall, Counter, Dots, Broken, Poisoned):
+    gymnasium.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)
