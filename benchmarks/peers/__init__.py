@@ -1,0 +1,1 @@
+"""Runners for the peers, which come from PyPI: see docs/benchmarks.md."""

@@ -1,0 +1,71 @@
+"""Runs CleanRL's ppo_rnd_envpool.py as published, and prints its steps/s. Arguments: environments, timed updates.
+
+The script imports gym and envpool as they were in 2022. It gets stand-ins built on ale-py's C++ vector environment.
+"""
+
+import builtins
+import importlib.util
+import runpy
+import sys
+import time
+import types
+from typing import Any
+from unittest import mock
+
+import gymnasium
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.wrappers import utils as wrapper_utils
+
+ROLLOUT_STEPS = 128
+
+
+class Wrapper:
+    """The two methods of the old gym.Wrapper that the script inherits, which also translate the old step format."""
+
+    def __init__(self, env: AtariVectorEnv) -> None:
+        self._env = env
+        self.single_action_space, self.single_observation_space = env.action_space, env.observation_space
+        self.close = env.close
+
+    def reset(self) -> Any:
+        return self._env.reset(seed=1)[0]
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        obs, rewards, terminated, truncated, info = self._env.step(actions)
+        ended = terminated | truncated
+        return obs, rewards, ended, {"lives": info["lives"], "reward": rewards, "terminated": ended * 1}
+
+
+def make(*_: object, num_envs: int, **__: object) -> Any:
+    """In the place of envpool.make, whose spaces are those of one environment."""
+    env = AtariVectorEnv("montezuma_revenge", num_envs, repeat_action_probability=0.25)
+    spaces = {"action_space": env.single_action_space, "observation_space": env.single_observation_space}
+    return types.SimpleNamespace(reset=env.reset, step=env.step, close=env.close, **spaces)
+
+
+def main() -> None:
+    if importlib.util.find_spec("cleanrl") is None:
+        raise SystemExit("Install the peer: pip install --no-deps --ignore-requires-python cleanrl==1.2.0")
+    num_envs, updates = map(int, sys.argv[1:])
+    batch, finished = num_envs * ROLLOUT_STEPS, []
+    stand_ins: dict[str, Any] = {
+        "envpool": types.SimpleNamespace(make=make),
+        "gym": types.SimpleNamespace(Wrapper=Wrapper, spaces=gymnasium.spaces, __version__="0.23.1"),
+        "gym.wrappers.normalize": wrapper_utils,
+        "distutils.util": types.SimpleNamespace(strtobool=bool),
+    }
+    sys.modules.update(stand_ins)
+    sys.argv[1:] = f"--num-envs {num_envs} --total-timesteps {batch * (1 + updates)}".split()
+    sys.argv += ["--num-iterations-obs-norm-init", "1"]
+
+    def note_updates(*words: object, **_: object) -> None:
+        if words[:1] == ("SPS:",):
+            finished.append(time.perf_counter())
+
+    with mock.patch.object(builtins, "print", note_updates):
+        runpy.run_module("cleanrl.ppo_rnd_envpool", run_name="__main__")
+    print(batch * updates / (finished[-1] - finished[0]))
+
+
+if __name__ == "__main__":
+    main()
