@@ -40,6 +40,20 @@ class EnvConfig(Settings):
     """A game is cut off after this many steps. 0 means never."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ClassicEnvConfig(EnvConfig):
+    """The protocol of DeepMind's DQN, Rainbow and A3C papers."""
+
+    sticky_prob: Fraction = 0.0
+    """Chance, on every frame, that the previous frame's action is repeated instead of the chosen one."""
+    noop_max: Count = 30
+    """A game starts with 1 to this many frames of doing nothing. 0 turns that off."""
+    life_loss_terminal: bool = True
+    """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
+    max_episode_steps: Count = 27_000
+    """A game is cut off after this many steps. 0 means never."""
+
+
 class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     """One game. Observations are uint8 [stack, size, size], newest last, zeros before the episode's start.
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from atarilab.analysis import players
 from atarilab.errors import UsageError
 from atarilab.exploration.rnd import Rnd
-from atarilab.learning import encoders, layers, normalisers
+from atarilab.learning import encoders, layers, normalisers, q_heads
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH, _CNN_WIDTH = 256, 448
@@ -93,6 +93,63 @@ def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: flo
     return Rnd(network(1), network(3), frame_shape, clip)
 
 
+class QNetwork(nn.Module):
+    """An encoder, one or two dense streams (noisy if `sigma0` is above 0), and a head that reads their outputs."""
+
+    def __init__(
+        self,
+        obs_shape: Sequence[int],
+        num_actions: int,
+        encoder: str,
+        hidden: int,
+        dueling: bool,
+        sigma0: float,
+        head: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.blueprint: dict[str, Any] = {
+            "obs_shape": list(obs_shape),
+            "num_actions": num_actions,
+            "encoder": encoder,
+            "hidden": hidden,
+            "dueling": dueling,
+            "sigma0": sigma0,
+            "head": head,
+        }
+        self.encoder = encoders.build(encoder, obs_shape)
+        self.head = q_heads.build(self.encoder.num_features, **head)
+
+        def dense(inputs: int, outputs: int) -> nn.Linear:
+            return layers.NoisyLinear(inputs, outputs, sigma0) if sigma0 else nn.Linear(inputs, outputs)
+
+        def stream(rows: int) -> nn.Sequential:
+            last = dense(hidden, rows * self.head.size)
+            return nn.Sequential(
+                dense(self.encoder.num_features, hidden), nn.ReLU(), last, nn.Unflatten(-1, (rows, -1))
+            )
+
+        self.advantage = stream(num_actions)
+        self.value = stream(1) if dueling else None
+
+    def forward(self, obs: Tensor) -> q_heads.Estimate:
+        """obs [B, ...]."""
+        return self.estimate(self.encoder(obs))
+
+    def estimate(self, features: Tensor) -> q_heads.Estimate:
+        """The rest of the pass, from the encoder's features [B, F]."""
+        x, taus = self.head.embed(features)
+        outputs = self.advantage(x)  # [B, samples, A, size], where samples or size is 1
+        if self.value is not None:
+            outputs = self.value(x) + outputs - outputs.mean(2, keepdim=True)
+        return self.head.estimate(outputs.transpose(1, 2).flatten(2), taus)
+
+    @torch.no_grad()
+    def mean_sigma(self) -> float:
+        """The size of the noise: the mean over the noisy layers of their weights' mean |sigma|."""
+        sizes = [layer.weight_sigma.abs().mean() for layer in self.modules() if isinstance(layer, layers.NoisyLinear)]
+        return float(torch.stack(sizes).mean())
+
+
 def place(network: layers.M, device: torch.device) -> layers.M:
     """Moves a network to `device`, with its convolutions channels-last."""
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
@@ -112,4 +169,6 @@ def load_player(checkpoint: Checkpoint, device: torch.device, with_bonus: bool =
     if checkpoint.algorithm == "rnd":
         rnd = rebuild("rnd", build_rnd) if with_bonus and "rnd" in checkpoint.blueprints else None
         return players.PolicyPlayer(rebuild("policy", PpoPolicy), device, rnd)
+    if checkpoint.algorithm == "dqn":
+        return players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"])
     raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")

@@ -25,7 +25,7 @@ from atarilab.exploration.rnd import Distillation
 from atarilab.learning import minibatches, normalisers, optimisers, policy_losses, returns, schedules
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
-from atarilab.runs import checkpoints, flags, memory, metrics, progress
+from atarilab.runs import checkpoints, flags, memory, progress
 from atarilab.runs.config import RunConfig
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
@@ -106,10 +106,6 @@ class Config(envs.EnvConfig, RunConfig):
     rnd_features: PositiveCount = 512
     """Outputs of the target, and the width of the predictor."""
 
-    threads: Annotated[Count, ADJUSTABLE] = 0
-    """Threads for the networks. 0 means one per core."""
-    env_processes: Annotated[Count, ADJUSTABLE] = 0
-    """Processes that step games, this one included. 0 means one per core. It never changes results."""
     overlap: Annotated[Literal["auto", "on", "off"], ADJUSTABLE] = "auto"
     """Step half of the games while the policy computes the other half's actions. auto: on a GPU."""
     bf16: Annotated[bool, ADJUSTABLE] = False
@@ -362,9 +358,6 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
                 run.add_games((run.step + offset, game) for offset, game in games)
                 run.step += config.num_envs * config.rollout_steps
                 run.log({**losses, **targets.diagnostics})
-                if games:
-                    board = run.scoreboard
-                    run.save_if_best(board.metrics()["score/mean"], provisional=board.games < metrics.SCORE_WINDOW)
                 run.save_if_due()
     return run.dir
 

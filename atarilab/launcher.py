@@ -11,6 +11,7 @@ from atarilab.errors import UsageError, exit_status, suggest
 
 COMMANDS = {
     "train-rnd": "train PPO, with the RND bonus or without",
+    "train-dqn": "train Rainbow, or another agent of the DQN family",
     "enjoy": "watch or record a trained agent",
 }
 

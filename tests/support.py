@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import contextlib
 import csv
 import dataclasses
 import json
@@ -9,6 +10,7 @@ import sys
 import time
 import typing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from atarilab.runs import checkpoints, settings
+from atarilab.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -78,6 +81,19 @@ def refusal(main, argv, capsys):
     assert message.startswith("error: ")
     assert len(message.splitlines()) <= 2
     return message
+
+
+@contextlib.contextmanager
+def stopping_at(step):
+    """A run inside this block is told to stop once it has reached `step`."""
+    with mock.patch.object(Run, "told_to_stop", property(lambda run: run.step >= step)):
+        yield
+
+
+def undocumented(names):
+    """The logged names that no page of the docs explains."""
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    return [name for name in names if f"`{name}`" not in docs and f"`{name.partition('/')[0]}/NAME`" not in docs]
 
 
 def start_script(name, *argv, **options):

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import envs
 import train_rnd
-from support import ROOT, assert_same_run, episodes, hyperparameters, latest, needs_cuda, points, same, scores
+from support import assert_same_run, episodes, hyperparameters, latest, needs_cuda, points, same, scores, undocumented
 
 QUICK = {"threads": 1, "env_processes": 1, "device": "cpu", "heads": "linear", "rnd_features": 32}
 
@@ -121,8 +121,7 @@ def test_the_smoke_preset_reports_and_logs_what_the_docs_describe(capsys):
     assert set(board.Tags()["scalars"]) == {*last, "seconds", "steps_per_s"} - {"step"}
     assert [event.step for event in board.Scalars("bonus/raw")] == [point["step"] for point in points(run)]
     assert last["advantage/share_ext"] + last["advantage/share_int"] == pytest.approx(1)
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in last if f"`{name}`" not in docs] == []
+    assert undocumented(last) == []
 
 
 def test_a_run_of_weeks_points_to_the_laptop_preset(capsys):

@@ -79,6 +79,21 @@ class Counter(Toy):
         return np.array([self.t, self.length], np.float32)
 
 
+class Gamble(Toy):
+    """First take 0.2 and stop (action 1), or go on. Then take -0.5 (action 1), or toss a coin for 0 or 1.
+
+    With a discount of 0.8, the Q-values are [0.4, 0.2] and then [0.5, -0.5].
+    """
+
+    def __init__(self):
+        super().__init__(3)
+
+    def play(self, action):
+        if self.t == 0:
+            return 0.2 * action, action == 1
+        return -0.5 if action == 1 else float(self.np_random.integers(2)), True
+
+
 class Dots(gymnasium.Env):
     """Images that cost nothing: a dot on grey, which pays 3 when the action names the half that it is in."""
 
@@ -129,5 +144,5 @@ class Poisoned(Counter):
         return (np.nan if self.played > 50 else 1.0), self.t + 1 == self.length
 
 
-for toy in (Lock, Recall, Counter, Dots, Broken, Poisoned):
+for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned):
     gymnasium.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from atarilab.analysis.players import Player
+from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.run import Run
 from atarilab.worlds import shard
 from atarilab.worlds.games import Game
 from atarilab.worlds.pool import EVALUATION, Pool, env_seeds
@@ -40,3 +42,14 @@ def play(
             for index, _ in steps.games:
                 owed[index] -= 1
     return [game for _, game in sorted(finished, key=lambda pair: pair[0])]
+
+
+def evaluate_run(run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig) -> bool:
+    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile."""
+    with run.paused("evaluating"):
+        games = play(
+            player, factory, config.eval_games, config.seed, config.env_processes, lambda: not run.told_to_stop
+        )
+    if games is not None:
+        run.add_evaluation(games)
+    return games is not None

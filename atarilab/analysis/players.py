@@ -1,6 +1,6 @@
 """Players: trained networks behind one interface, for watching and for scoring."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -55,3 +55,19 @@ class PolicyPlayer:
         if self._rnd is not None:
             traces["raw bonus"] = self._rnd.error(self._rnd.whitener.newest(seen)).cpu().numpy()
         return Decision(actions.numpy(), "action probabilities", probs.numpy(), traces)
+
+
+class QPlayer:
+    """Acts greedily on a Q-network in eval mode, but for a chance `epsilon`."""
+
+    def __init__(self, network: Any, device: torch.device, epsilon: float) -> None:
+        self._network, self._device, self._epsilon = network, device, epsilon
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        estimate = self._network(transfer.upload(obs, self._device))
+        q = estimate.q.cpu().numpy()
+        actions = selection.epsilon_greedy(lambda: q.argmax(1), q.shape, self._epsilon, random)
+        outcomes = self._network.head.outcomes(estimate, transfer.upload(actions, self._device))
+        shown = outcomes and (outcomes[0].cpu().numpy(), outcomes[1].cpu().numpy())
+        return Decision(actions, "Q-values", q, {"highest Q-value": q.max(1)}, are_probabilities=False, outcomes=shown)

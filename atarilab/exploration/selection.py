@@ -1,8 +1,19 @@
 """Choosing actions. Randomness is passed in, so that it does not depend on the device or on how a batch is split."""
 
+from collections.abc import Callable
+
+import numpy as np
 from torch import Tensor
 
 
 def sample(probs: Tensor, uniform: Tensor) -> Tensor:
     """Draws from probs [..., A] by inverting their running sum at `uniform` [...], which lies in [0, 1)."""
     return (probs.cumsum(-1)[..., :-1] <= uniform.unsqueeze(-1)).sum(-1)
+
+
+def epsilon_greedy(
+    greedy: Callable[[], np.ndarray], shape: tuple[int, int], epsilon: float, random: np.random.Generator
+) -> np.ndarray:
+    """Actions [B] for `shape` (B, A), each uniform with chance `epsilon`. `greedy` is called only if one is not."""
+    explores, actions = random.random(shape[0]) < epsilon, random.integers(shape[1], size=shape[0])
+    return actions if explores.all() else np.where(explores, actions, greedy())

@@ -1,10 +1,12 @@
 """Encoders: from a batch of observations to flat features. Their sizes follow from the input's shape."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import spectral_norm
 
 from atarilab.errors import UsageError
 from atarilab.learning import patches
@@ -15,6 +17,7 @@ CONVOLUTIONS = {
     "rnd": ((32, 8, 4), (64, 4, 2), (64, 4, 1)),  # the policy in the code of Burda et al. (2018)
     "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),  # Mnih et al. (2015)
     "small": ((16, 8, 4), (32, 4, 2)),  # Mnih et al. (2016)
+    "der": ((32, 5, 5), (64, 5, 5)),  # van Hasselt et al. (2019)
 }
 _VECTOR_FEATURES = 256
 _SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
@@ -66,6 +69,33 @@ def _first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
     return F.conv2d(x, weight, conv.bias, stride)
 
 
+class _ResidualUnit(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (spectral_norm(nn.Conv2d(channels, channels, 3, padding=1)) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+class ImpalaEncoder(nn.Module):
+    """Impala's residual blocks as in Beyond The Rainbow: twice as wide, spectrally normalised, and pooled to 6x6."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for before, after in itertools.pairwise((shape[0], 32, 64, 64)):
+            layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [_ResidualUnit(after), _ResidualUnit(after)]
+        self.layers = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveMaxPool2d(6))
+        self.num_features = 64 * 6 * 6
+
+    def forward(self, images: Tensor, whitener: Whitener | None = None) -> Tensor:
+        """[B, C, H, W] -> [B, num_features]."""
+        x = (whitener(images) if whitener else images / 255).contiguous(memory_format=torch.channels_last)
+        return self.layers(x).permute(0, 2, 3, 1).flatten(1)
+
+
 class VectorEncoder(nn.Module):
     """One dense layer, in the place of the convolutions."""
 
@@ -79,10 +109,13 @@ class VectorEncoder(nn.Module):
         return F.leaky_relu(self.linear(whitener(vectors) if whitener else vectors), self.slope)
 
 
+Encoder = ConvEncoder | ImpalaEncoder | VectorEncoder
+
+
 class Network(nn.Module):
     """An encoder, then more layers."""
 
-    def __init__(self, encoder: ConvEncoder | VectorEncoder, *rest: nn.Module) -> None:
+    def __init__(self, encoder: Encoder, *rest: nn.Module) -> None:
         super().__init__()
         self.encoder, self.rest = encoder, nn.Sequential(*rest)
 
@@ -90,6 +123,8 @@ class Network(nn.Module):
         return self.rest(self.encoder(obs, whitener))
 
 
-def build(name: str, shape: Sequence[int], slope: float = 0.0) -> ConvEncoder | VectorEncoder:
+def build(name: str, shape: Sequence[int], slope: float = 0.0) -> Encoder:
     """The encoder `name` for images, or a dense one for vectors."""
-    return VectorEncoder(shape[0], slope) if len(shape) == 1 else ConvEncoder(shape, CONVOLUTIONS[name], slope)
+    if len(shape) == 1:
+        return VectorEncoder(shape[0], slope)
+    return ImpalaEncoder(shape) if name == "impala" else ConvEncoder(shape, CONVOLUTIONS[name], slope)

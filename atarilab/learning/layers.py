@@ -56,3 +56,23 @@ class GRU(nn.Module):
             state = update * state + (1 - update) * candidate
             outputs.append(state)
         return torch.stack(outputs), state
+
+
+class NoisyLinear(nn.Linear):
+    """A dense layer with learned, factorised noise (Fortunato et al., 2018). In eval mode there is no noise.
+
+    Each pass draws one noise for its whole batch. The noise scales the input and output, so no matrix is built of it.
+    """
+
+    def __init__(self, inputs: int, outputs: int, sigma0: float) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / inputs**0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean = super().forward(x)
+        if not self.training:
+            return mean
+        normal = torch.randn(self.in_features + self.out_features, dtype=x.dtype, device=x.device)
+        noise_in, noise_out = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
+        return mean.addcmul(nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)

@@ -7,15 +7,49 @@ import torch
 from torch import nn
 
 
-class Adam(torch.optim.Adam):
-    """Adam, in one fused kernel, whose checkpoint holds the moments and leaves the settings to the config."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float) -> None:
-        parameters = list(parameters)
-        super().__init__(parameters, lr=lr, eps=eps, fused=parameters[0].device.type in ("cpu", "cuda"))
+class _KeepsSettings(torch.optim.Optimizer):
+    """Takes only the moments from a checkpoint. The settings come from the config and the present device."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({"state": state_dict["state"], "param_groups": self.state_dict()["param_groups"]})
+
+
+class Adam(_KeepsSettings, torch.optim.Adam):
+    """Adam, in one fused kernel."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float, capturable: bool = False) -> None:
+        parameters = list(parameters)
+        fused = parameters[0].device.type in ("cpu", "cuda")
+        super().__init__(parameters, lr=lr, eps=eps, fused=fused, capturable=capturable)
+
+
+class RMSprop(_KeepsSettings):
+    """DeepMind's RMSprop: weight -= lr * gradient / sqrt(variance + eps). Torch's adds eps outside the root.
+
+    The variance is the running mean of squared gradients, less the square of their running mean if `centred`.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float, decay: float, centred: bool) -> None:
+        super().__init__(parameters, {"lr": lr, "eps": eps, "decay": decay, "centred": centred})
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight] = {name: torch.zeros_like(weight) for name in ("variance", "mean")[: 1 + centred]}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        decay = group["decay"]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if group["centred"]:
+                # Equal to the difference of the two running means, which rounding could make negative.
+                scratch = weight.grad - state["mean"]
+                state["mean"].add_(scratch, alpha=1 - decay)
+                state["variance"].addcmul_(scratch, scratch, value=1 - decay).mul_(decay)
+            else:
+                scratch = weight.grad.square()
+                state["variance"].lerp_(scratch, 1 - decay)
+            root = torch.add(state["variance"], group["eps"], out=scratch).sqrt_()
+            weight.addcdiv_(weight.grad, root, value=-group["lr"])
 
 
 def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:
@@ -28,6 +62,6 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> torch
     """Scales the gradients down to `max_norm` (0: no limit), and returns their norm from before."""
     parameters = list(parameters)
     norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    if max_norm:
+    if max_norm and not (norm.is_cpu and norm <= max_norm):  # looking costs a GPU a wait, and saves a CPU a pass
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm

@@ -28,10 +28,28 @@ class RunConfig(Settings):
     """Save and stop after this many minutes; --resume goes on. 0 means no limit."""
     checkpoint_minutes: Annotated[NonNegative, ADJUSTABLE] = 5.0
     """Minutes between checkpoints."""
+    threads: Annotated[Count, ADJUSTABLE] = 0
+    """Threads for the networks. 0 means one per core."""
+    env_processes: Annotated[Count, ADJUSTABLE] = 0
+    """Processes that step games, this one included. 0 means one per core. It never changes results."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "env", games.atari_game(self.env) or self.env)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationConfig(RunConfig):
+    """For trainers that log at intervals and score their agent in separate games."""
+
+    env: str = "breakout"
+    """An Atari game in any spelling (pong, ALE/Pong-v5, PongNoFrameskip-v4), a Gymnasium id, or module:Id."""
+    log_steps: Annotated[PositiveCount, ADJUSTABLE] = 5000
+    """Steps between log points."""
+    eval_steps: Annotated[Count, ADJUSTABLE] = 250_000
+    """Steps between evaluations, with one more at the end. 0 means none: training scores then pick the best."""
+    eval_games: Annotated[PositiveCount, ADJUSTABLE] = 10
+    """Whole games in an evaluation."""
 
 
 def find_preset(name: str, presets: Path) -> Path:

@@ -30,3 +30,9 @@ def require(size: int, what: str, advice: str, num_envs: int, device: torch.devi
     if on_gpu:
         return f"about {machine.format_bytes(host)}, and {machine.format_bytes(size)} on the GPU for {what}"
     return f"about {machine.format_bytes(host + size)}, of which {what} is {machine.format_bytes(size)}"
+
+
+def round_down(count: float) -> int:
+    """To two significant digits, for advice."""
+    unit = 10 ** max(0, len(str(int(count))) - 2)
+    return int(count) // unit * unit

@@ -1,4 +1,4 @@
-"""A run's logs: metrics.jsonl, episodes.csv and TensorBoard events."""
+"""A run's logs: metrics.jsonl, episodes.csv, evaluations.csv and TensorBoard events."""
 
 import collections
 import json
@@ -7,14 +7,16 @@ import statistics
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from atarilab.worlds.games import Game
 
 SCORE_WINDOW = 100
-_EPISODES_HEADER = b"step,seconds,score,length,rooms,timed_out\n"
+EPISODES, EVALUATIONS = "episodes.csv", "evaluations.csv"
+_GAMES_HEADER = b"step,seconds,score,length,rooms,timed_out\n"
 
 
 class Scoreboard:
@@ -49,23 +51,55 @@ class Scoreboard:
         self.games, self.top_score, self.rooms = state["games"], state["top"], set(state["rooms"])
 
 
+class Means:
+    """Averages figures between log points. Tensors stay on their device until then."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = {}
+        self._count = 0
+
+    def add(self, figures: Mapping[str, Tensor]) -> None:
+        """Counts one set of figures."""
+        self._sums = {name: value + self._sums.get(name, 0.0) for name, value in figures.items()}
+        self._count += 1
+
+    def take(self) -> dict[str, float]:
+        """The means since the last call."""
+        means = {name: float(total) / self._count for name, total in self._sums.items()}
+        self._sums, self._count = {}, 0
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": {name: float(total) for name, total in self._sums.items()}, "count": self._count}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sums, self._count = dict(state["sums"]), state["count"]
+
+
 class Logs:
     """Appends to a run's logs, having first cut whatever was written after the checkpoint it continues from."""
 
     def __init__(self, run_dir: Path, step: int = 0, sizes: Mapping[str, int] | None = None) -> None:
-        self._files = {name: (run_dir / name).open("ab") for name in ("metrics.jsonl", "episodes.csv")}
-        for name, file in self._files.items():
-            file.seek(file.truncate(min(file.tell(), sizes[name] if sizes else 0)))
-        if self._files["episodes.csv"].tell() == 0:
-            self._files["episodes.csv"].write(_EPISODES_HEADER)
+        self._dir, self._sizes = run_dir, sizes or {}
+        self._files: dict[str, BinaryIO] = {}
+        for name in ("metrics.jsonl", EPISODES, EVALUATIONS):
+            if name != EVALUATIONS or (run_dir / name).exists():
+                self._open(name)
         # TensorBoard reads event files in the order of their names, which begin with the second they were made in.
         if any(run_dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
         self.tensorboard = SummaryWriter(str(run_dir), purge_step=step + 1)
 
-    def write_games(self, games: Iterable[tuple[int, Game]], seconds: float) -> None:
+    def _open(self, name: str) -> BinaryIO:
+        if name not in self._files:
+            file = self._files[name] = (self._dir / name).open("ab")
+            if file.seek(file.truncate(min(file.tell(), self._sizes.get(name, 0)))) == 0 and name.endswith(".csv"):
+                file.write(_GAMES_HEADER)
+        return self._files[name]
+
+    def write_games(self, games: Iterable[tuple[int, Game]], seconds: float, name: str = EPISODES) -> None:
         """One row for each (step at which it ended, game)."""
-        file = self._files["episodes.csv"]
+        file = self._open(name)
         for step, game in games:
             row = f"{step},{seconds:.1f},{game.score:.12g},{game.length},{len(game.rooms) or ''},{game.timed_out:d}\n"
             file.write(row.encode())

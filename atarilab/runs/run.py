@@ -3,8 +3,9 @@
 import contextlib
 import math
 import shlex
+import statistics
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,6 +41,10 @@ class Run:
         self.scoreboard = metrics.Scoreboard()
         self._requested_dir, self._device_name = run_dir, device_name
         self._best = -math.inf
+        self._logged_step = self._games_at_last_point = 0
+        self._evaluation: dict[str, float] = {}
+        self._evaluation_note = ""
+        self._shown_at = 0.0
         self._seconds = 0.0
         self._log_sizes: dict[str, int] | None = None
         self._stop = signals.StopRequest()
@@ -69,8 +74,10 @@ class Run:
         print(f"Run folder  {self.dir}{continuing}", flush=True)
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         with self._stack:
+            if isinstance(error, FloatingPointError):
+                raise self._diverged(str(error)) from None
             if error_type is not None:  # the state may be half updated, so the last checkpoint stands
                 return
             if not self._was_finished:
@@ -90,13 +97,18 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether the step budget is spent."""
-        return self.step >= self.config.total_steps
+        """Whether the step budget is spent, and the last point logged."""
+        return self._logged_step >= self.config.total_steps
+
+    @property
+    def told_to_stop(self) -> bool:
+        """Whether a stop signal has come."""
+        return self._stop.received
 
     @property
     def active(self) -> bool:
         """False once the run has finished, been told to stop, or used up `max_minutes`."""
-        return not (self.finished or self._stop.received or time.monotonic() >= self.deadline)
+        return not (self.finished or self.told_to_stop or time.monotonic() >= self.deadline)
 
     def announce(self, protocol: str, memory: str) -> None:
         """Says what is about to run."""
@@ -109,6 +121,38 @@ class Run:
         self._bar = self._stack.enter_context(bar) if self.active else None
         self._last_point = (self.step, time.monotonic())
 
+    def due(self, *periods: int) -> bool:
+        """Whether the run's end, or a multiple of one of `periods` (0: never), lies after the last log point."""
+        step, logged = self.step, self._logged_step
+        at_end = logged < self.config.total_steps <= step
+        return any(period and (at_end or step // period > logged // period) for period in periods)
+
+    @contextlib.contextmanager
+    def paused(self, label: str) -> Iterator[None]:
+        """For work that is not training: it counts in neither `seconds` nor steps/s."""
+        start = time.monotonic()
+        self._show(label)
+        yield
+        pause = time.monotonic() - start
+        self._origin += pause
+        self._last_point = (self._last_point[0], self._last_point[1] + pause)
+
+    def advance(self, steps: int, games: Sequence[Game]) -> None:
+        """Counts `steps` more steps, in which `games` ended."""
+        self.step += steps
+        if games:
+            self.add_games((self.step, game) for game in games)
+        if time.monotonic() - self._shown_at > 1:
+            self._show()
+
+    def add_evaluation(self, games: Sequence[Game]) -> None:
+        """Records an evaluation, whose figures go into the next log point, and keeps the networks if it is the best."""
+        self.logs.write_games(((self.step, game) for game in games), self.seconds, metrics.EVALUATIONS)
+        scores = [game.score for game in games]
+        self._evaluation = {"eval/mean": statistics.fmean(scores), "eval/min": min(scores), "eval/max": max(scores)}
+        self._evaluation_note = f"  eval {self._evaluation['eval/mean']:,.1f}"
+        self.save_if_best(self._evaluation["eval/mean"])
+
     def add_games(self, games: Iterable[tuple[int, Game]]) -> None:
         """Records finished games, each with the step at which it ended."""
         games = list(games)
@@ -117,8 +161,11 @@ class Run:
             self.scoreboard.add(game)
 
     def log(self, figures: Mapping[str, float | torch.Tensor]) -> None:
-        """Writes a log point at the current step. A figure that is not finite ends the run."""
-        values = {name: float(value) for name, value in figures.items()}
+        """Writes a log point at the current step. A figure that is not finite ends the run.
+
+        In a run without evaluations, the mean training score picks the best checkpoint.
+        """
+        values = {name: float(value) for name, value in figures.items()} | self._evaluation
         for name, value in values.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} is {value}")
@@ -127,9 +174,11 @@ class Run:
         self._last_point = (self.step, now)
         scores = self.scoreboard.metrics()
         self.logs.write_point(self.step, self.seconds, {"steps_per_s": round(speed, 1), **scores, **values})
-        if self._bar is not None:
-            note = f"score {scores['score/mean']:,.1f}" if scores else "score -"
-            self._bar.update(self.step, note + (f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""))
+        self._logged_step, self._evaluation = self.step, {}
+        if self.scoreboard.games > self._games_at_last_point and not getattr(self.config, "eval_steps", 0):
+            self.save_if_best(scores["score/mean"], provisional=self.scoreboard.games < metrics.SCORE_WINDOW)
+        self._games_at_last_point = self.scoreboard.games
+        self._show()
 
     def save_if_best(self, score: float, provisional: bool = False) -> None:
         """Keeps the networks if `score` is the highest so far. Any later score replaces a provisional one."""
@@ -150,12 +199,26 @@ class Run:
         self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        scores = self.scoreboard.state_dict()
-        return {"seconds": self._seconds, "best": self._best, "log_sizes": self._log_sizes, "scoreboard": scores}
+        return {
+            "seconds": self._seconds,
+            "best": self._best,
+            "log_sizes": self._log_sizes,
+            "last_point": [self._logged_step, self._games_at_last_point],
+            "scoreboard": self.scoreboard.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seconds, self._best, self._log_sizes = state["seconds"], state["best"], state["log_sizes"]
+        self._logged_step, self._games_at_last_point = state["last_point"]
         self.scoreboard.load_state_dict(state["scoreboard"])
+
+    def _show(self, activity: str = "") -> None:
+        self._shown_at = time.monotonic()
+        if self._bar is not None:
+            scores = self.scoreboard.metrics()
+            note = f"score {scores['score/mean']:,.1f}" if scores else "score -"
+            note += f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""
+            self._bar.update(self.step, f"{note}{self._evaluation_note}  {activity}")
 
     def _diverged(self, cause: str) -> RunError:
         return RunError(

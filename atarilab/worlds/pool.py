@@ -27,13 +27,17 @@ class Spaces(NamedTuple):
 
     obs_shape: tuple[int, ...]
     obs_dtype: np.dtype[Any]
-    num_actions: int
+    action_names: list[str]
+
+    @property
+    def num_actions(self) -> int:
+        return len(self.action_names)
 
 
 def probe(factory: shard.EnvFactory) -> Spaces:
     """Makes one environment, to learn its spaces."""
     with contextlib.closing(factory()) as env:
-        return Spaces(env.observation_space.shape, env.observation_space.dtype, int(env.action_space.n))
+        return Spaces(env.observation_space.shape, env.observation_space.dtype, env.action_names)
 
 
 class Steps(NamedTuple):
@@ -60,8 +64,8 @@ class Pool:
     """
 
     def __init__(self, factory: shard.EnvFactory, num_envs: int, num_processes: int = 0, overlap: bool = False) -> None:
-        self.obs_shape, obs_dtype, self.num_actions = probe(factory)  # a bad id fails before any process starts
-        self.num_envs = num_envs
+        self.obs_shape, obs_dtype, action_names = probe(factory)  # a bad id fails before any process starts
+        self.num_envs, self.num_actions = num_envs, len(action_names)
         self.overlap = overlap and num_envs > 1
         half = num_envs // 2
         self.groups = [slice(0, half), slice(half, num_envs)] if self.overlap else [slice(0, num_envs)]

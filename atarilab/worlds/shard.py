@@ -13,7 +13,7 @@ from atarilab.worlds import processes
 from atarilab.worlds.games import Game
 
 EnvFactory = Callable[[], Any]
-"""Makes a Gymnasium environment that also has `state_dict` and `load_state_dict`. It must be picklable."""
+"""Makes a Gymnasium environment that also has `action_names`, `state_dict` and `load_state_dict`. It must pickle."""
 
 IDLE = -1
 """An action that leaves its environment, and its row of the results, as they are."""

@@ -1,0 +1,62 @@
+"""The frames of a replay: stored once, stacked on demand, and compressed when saved."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import cv2
+import numpy as np
+import torch
+import zstandard
+from torch import Tensor
+
+from atarilab.learning import transfer
+
+_BYTES_PER_CHUNK = 2**25
+
+
+class Frames:
+    """Numbered slots for frames [C, H, W] of bytes, or for vectors. Slot `blank` stays all zeros."""
+
+    def __init__(self, count: int, shape: Sequence[int], device: torch.device) -> None:
+        dtype = torch.uint8 if len(shape) == 3 else torch.float32
+        self._slots = torch.empty((count + 1, *shape), dtype=dtype, device=device)  # the host maps pages as they fill
+        self._slots[count] = 0
+        self.blank = count
+
+    @staticmethod
+    def bytes_each(shape: Sequence[int]) -> int:
+        """The size of one slot."""
+        return math.prod(shape) * (1 if len(shape) == 3 else 4)
+
+    def put(self, slots: np.ndarray, frames: np.ndarray) -> None:
+        """Stores frames [B, ...]."""
+        if self._slots.is_cpu:
+            self._slots.numpy()[slots] = frames
+        else:
+            self._slots[transfer.upload(slots, self._slots.device)] = transfer.upload(frames, self._slots.device)
+
+    def stacks(self, slots: np.ndarray) -> Tensor:
+        """Slots [B, S] -> observations [B, S * C, ...]."""
+        if self._slots.is_cpu and self._slots.dim() == 4 and self._slots.shape[1] == 1 < slots.shape[1]:
+            # The convolutions want channels last. OpenCV interleaves bytes ten times faster than torch does.
+            height, width = self._slots.shape[2:]
+            planes = self._slots.numpy()[slots.T].reshape(slots.shape[1], -1, width)
+            return torch.from_numpy(cv2.merge(list(planes))).view(len(slots), height, width, -1).permute(0, 3, 1, 2)
+        return self._slots[transfer.upload(slots, self._slots.device)].flatten(1, 2)
+
+    def pack(self, spans: Iterable[range]) -> list[tuple[int, Tensor]]:
+        """The slots in `spans`, as (first slot, compressed bytes)."""
+        compressor, packed = zstandard.ZstdCompressor(level=1), []
+        length = max(1, _BYTES_PER_CHUNK // self.bytes_each(self._slots.shape[1:]))
+        for span in spans:
+            for first in span[::length]:
+                chunk = self._slots[first : min(first + length, span.stop)].cpu().numpy()
+                packed.append((first, torch.frombuffer(bytearray(compressor.compress(chunk.data)), dtype=torch.uint8)))
+        return packed
+
+    def unpack(self, packed: Iterable[tuple[int, Tensor]]) -> None:
+        """Restores what `pack` gave."""
+        for first, compressed in packed:
+            raw = bytearray(zstandard.decompress(compressed.numpy().data))
+            chunk = torch.frombuffer(raw, dtype=self._slots.dtype).view(-1, *self._slots.shape[1:])
+            self._slots[first : first + len(chunk)] = chunk

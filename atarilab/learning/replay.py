@@ -1,0 +1,185 @@
+"""Experience replay with n-step returns and priorities (Schaul et al., 2016).
+
+Each environment writes its own ring of slots. A slot holds the newest frame of one observation and what happened
+next. Stacks and n-step returns are put together when sampled. A time limit's true last frame takes a slot of its own.
+
+A slot can be drawn if its weight in the tree is above 0: from when its n-step window is complete until the oldest
+frame of its stack is overwritten. The bookkeeping is on the host; the frames can be on any device.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from atarilab.learning import transfer
+from atarilab.learning.frames import Frames
+from atarilab.learning.sum_tree import SumTree
+
+_GOES_ON, _TERMINAL, _TIME_LIMIT = range(3)
+_COLUMNS = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
+_TREE_BYTES = 9  # a float64 leaf, and its share of the padding and the upper levels
+_LEAST_PRIORITY = 1e-6
+
+
+class Batch(NamedTuple):
+    """B transitions of m <= n steps each."""
+
+    obs: Tensor
+    actions: Tensor
+    returns: Tensor
+    """The discounted sum of the m rewards."""
+    discounts: Tensor
+    """gamma ** m, or 0 after a true terminal."""
+    next_obs: Tensor
+    weights: Tensor
+    """Importance weights, the largest of which is 1."""
+
+
+class Replay:
+    """Keeps about the last `capacity` steps. Items are drawn in proportion to priority ** alpha; 0 is uniform."""
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int,
+        frame_shape: Sequence[int],
+        stack: int,
+        n_step: int,
+        gamma: float,
+        alpha: float,
+        frames_device: torch.device,
+    ) -> None:
+        assert capacity >= self.smallest(num_envs, stack, n_step)
+        self._length, self._stack, self._alpha = capacity // num_envs, stack, alpha
+        self._channels, self._window = frame_shape[0], np.arange(n_step)
+        self._powers = gamma ** np.arange(n_step + 1)
+        size = self._length * num_envs
+        self._frames, self._tree = Frames(size, frame_shape, frames_device), SumTree(size)
+        self._columns: dict[str, np.ndarray] = {name: np.zeros(size, dtype) for name, dtype in _COLUMNS.items()}
+        self._written = np.zeros(num_envs, np.int64)
+        self._firsts = np.arange(num_envs) * self._length
+        self._top_weight = 1.0
+        self._unread: tuple[np.ndarray, Tensor] | None = None
+
+    @staticmethod
+    def smallest(num_envs: int, stack: int, n_step: int) -> int:
+        """The least capacity at which every ring always holds something to draw."""
+        return num_envs * 2 * (stack + n_step + 1)
+
+    @staticmethod
+    def bytes_per_step(frame_shape: Sequence[int]) -> int:
+        """Memory for each unit of capacity."""
+        return Frames.bytes_each(frame_shape) + _TREE_BYTES + sum(np.dtype(t).itemsize for t in _COLUMNS.values())
+
+    def __len__(self) -> int:
+        """Slots in use."""
+        return int(np.minimum(self._written, self._length).sum())
+
+    def start(self, obs: np.ndarray) -> None:
+        """Stores the first observations [B, ...]."""
+        self._push(np.ones(len(obs), bool), obs, np.zeros(len(obs), int))
+
+    def add(
+        self,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        obs: np.ndarray,
+        final_obs: np.ndarray,
+    ) -> None:
+        """Stores one step of every environment. The arguments are as in the pool's `Steps`."""
+        if not np.isfinite(rewards).all():
+            raise FloatingPointError("the environment gave a reward that is not finite")
+        self._read_priorities()
+        slots, ended = self._firsts + (self._written - 1) % self._length, terminated | truncated
+        self._columns["actions"][slots], self._columns["rewards"][slots] = actions, rewards
+        self._columns["endings"][slots] = np.where(terminated, _TERMINAL, truncated * _TIME_LIMIT)
+        ages, back = self._columns["ages"][slots], self._window
+        completed = (back <= ages[:, None]) & (ended[:, None] | (back == back[-1]))
+        self._tree.set(self._shift(slots[:, None], -back)[completed], self._top_weight)
+        if (cut := truncated & ~terminated).any():
+            self._push(cut, final_obs, ages + 1)
+        self._push(np.ones_like(ended), obs, np.where(ended, 0, ages + 1))
+
+    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """The slots of one batch. With priorities, one comes from each of `count` equal slices of the total."""
+        self._read_priorities()
+        shares = random.random(count)
+        return self._tree.find((np.arange(count) + shares) / count if self._alpha else shares)
+
+    def batch(self, slots: np.ndarray, beta: float, device: torch.device) -> Batch:
+        """The transitions that start at `slots`, with importance weights to the power `beta`."""
+        window = self._shift(slots[:, None], self._window)  # [B, n]
+        endings = self._columns["endings"][window]
+        ends = endings != _GOES_ON
+        lengths = np.where(ends.any(1), ends.argmax(1) + 1, len(self._window))
+        terminal = endings[np.arange(len(slots)), lengths - 1] == _TERMINAL
+        returns = (self._columns["rewards"][window] * (self._window < lengths[:, None])) @ self._powers[:-1]
+        weights = self._tree.weights[slots]
+        figures = np.stack([returns, self._powers[lengths] * ~terminal, (weights.min() / weights) ** beta])
+        newest = np.concatenate([slots, self._shift(slots, lengths - terminal)])  # nothing follows a terminal
+        back = np.arange(self._stack)[::-1]
+        stacked = self._shift(newest[:, None], -back)
+        stacked[back > self._columns["ages"][newest, None]] = self._frames.blank
+        obs, next_obs = transfer.upload(self._frames.stacks(stacked), device).chunk(2)
+        actions = transfer.upload(self._columns["actions"][slots].astype(np.int64), device)
+        on_device = transfer.upload(figures.astype(np.float32), device)
+        return Batch(obs, actions, on_device[0], on_device[1], next_obs, on_device[2])
+
+    def prioritise(self, slots: np.ndarray, priorities: Tensor) -> None:
+        """Sets the priorities of the batch drawn last. They are read when next needed, so a GPU is not waited for."""
+        self._read_priorities()
+        if self._alpha:
+            self._unread = slots, priorities
+
+    def state_dict(self) -> dict[str, Any]:
+        self._read_priorities()
+        used = zip(self._firsts.tolist(), np.minimum(self._written, self._length).tolist(), strict=True)
+        spans = [range(first, first + count) for first, count in used]
+        columns = {**self._columns, "weights": self._tree.weights}
+        return {
+            "frames": self._frames.pack(spans),
+            "columns": {name: torch.from_numpy(values[self._used()]) for name, values in columns.items()},
+            "written": self._written.tolist(),
+            "top_weight": self._top_weight,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._written[:], self._top_weight, self._unread = state["written"], state["top_weight"], None
+        self._frames.unpack(state["frames"])
+        used, weights = self._used(), np.zeros(len(self._tree.weights))
+        for name, values in {**self._columns, "weights": weights}.items():
+            values[used] = state["columns"][name].numpy()
+        self._tree.set(np.arange(len(weights)), weights)
+
+    def _used(self) -> np.ndarray:
+        return (np.arange(self._length) < self._written[:, None]).reshape(-1)
+
+    def _shift(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The slots `offsets` steps later in the same rings."""
+        place = slots % self._length
+        return slots - place + (place + offsets) % self._length
+
+    def _push(self, envs: np.ndarray, obs: np.ndarray, ages: np.ndarray) -> None:
+        """Gives the environments in the mask `envs` their next slot. An age counts steps since the episode began."""
+        slots = (self._firsts + self._written % self._length)[envs]
+        self._written += envs
+        self._frames.put(slots, obs[envs, -self._channels :])
+        self._columns["ages"][slots] = ages[envs]
+        if self._written.max() + self._stack > self._length:
+            self._tree.set(self._shift(slots[:, None], np.arange(self._stack)).reshape(-1), 0.0)
+
+    def _read_priorities(self) -> None:
+        if self._unread is None:
+            return
+        (slots, on_device), self._unread = self._unread, None
+        priorities = on_device.cpu().numpy().astype(np.float64)
+        if not np.isfinite(priorities).all():
+            raise FloatingPointError("a priority is not finite")
+        weights = np.maximum(priorities, _LEAST_PRIORITY) ** self._alpha
+        self._tree.set(slots, weights)
+        self._top_weight = max(self._top_weight, float(weights.max()))

@@ -1,0 +1,352 @@
+"""Train Rainbow (Hessel et al., 2018), or any agent of the DQN family that its switches and presets make.
+
+With no preset, this runs the paper's settings, which need a GPU. On a CPU, start with --config der.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import utils  # before torch
+
+# isort: split
+import numpy as np
+import torch
+from torch import Tensor
+
+import envs
+import models
+from atarilab.analysis import evaluation, players
+from atarilab.errors import UsageError, exit_status
+from atarilab.exploration import selection
+from atarilab.learning import graphs, optimisers, q_heads, q_losses, schedules
+from atarilab.learning.replay import Batch, Replay
+from atarilab.learning.transfer import upload
+from atarilab.runs import flags, memory, metrics
+from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.run import Run
+from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
+from atarilab.worlds.games import Game
+from atarilab.worlds.pool import Pool, env_seeds, probe
+
+PRESETS = Path(__file__).parent / "configs" / "dqn"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(envs.ClassicEnvConfig, EvaluationConfig):
+    """Settings of the DQN family."""
+
+    total_steps: Annotated[PositiveCount, ADJUSTABLE] = 50_000_000
+    """Agent actions to train for, over all environments."""
+    checkpoint_minutes: Annotated[NonNegative, ADJUSTABLE] = 20.0
+    """Minutes between checkpoints. Each holds the whole replay, compressed."""
+    num_envs: PositiveCount = 1
+    """Environments played side by side. Every period below is in steps, and means the same for any number."""
+    clip_rewards: bool = True
+    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
+    gamma: Fraction = 0.99
+    """Discount."""
+
+    head: Literal["q", "c51", "qr", "iqn"] = "c51"
+    """What the network predicts: plain Q-values, a categorical distribution, fixed or implicit quantiles."""
+    double: bool = True
+    """The online network chooses the next action, and the target network values it."""
+    dueling: bool = True
+    """Separate streams for the state's value and the actions' advantages."""
+    noisy: bool = True
+    """Explore through learned noise on the dense layers."""
+    n_step: PositiveCount = 3
+    """Rewards summed before bootstrapping. 1 turns multi-step returns off."""
+    prioritised: bool = True
+    """Replay surprising transitions more often."""
+    munchausen: bool = False
+    """Soft targets, with the taken action's log-probability added to the reward."""
+
+    encoder: Literal["nature", "der", "impala"] = "nature"
+    """The convolutions of Nature DQN, of data-efficient Rainbow, or Beyond The Rainbow's Impala blocks."""
+    hidden: PositiveCount = 512
+    """Hidden units of each stream."""
+    sigma0: Positive = 0.5
+    """Initial noise of a noisy layer, times the root of its number of inputs."""
+    atoms: Annotated[int, Range(2)] = 51
+    """Returns that c51 gives probabilities to."""
+    v_min: float = -10.0
+    """The lowest of them."""
+    v_max: float = 10.0
+    """The highest of them."""
+    quantiles: PositiveCount = 64
+    """Quantiles of qr, or samples in each pass of iqn."""
+    huber: Positive = 1.0
+    """Error at which the loss of q, qr and iqn turns from square to linear."""
+    munchausen_temperature: Positive = 0.03
+    """Temperature of the soft policy."""
+    munchausen_scale: Fraction = 0.9
+    """Weight of the log-probability in the reward."""
+    munchausen_clip: Positive = 1.0
+    """Temperature times log-probability is kept above minus this."""
+    munchausen_network: Literal["target", "online"] = "target"
+    """The network that gives the taken action's log-probability."""
+
+    replay_size: PositiveCount = 1_000_000
+    """Steps kept, over all environments. An Atari step takes 7.1 KB."""
+    learning_starts: Count = 20_000
+    """Steps before the first update."""
+    steps_per_update: Positive = 4.0
+    """The replay ratio. 0.5 means two updates for every step."""
+    target_steps: PositiveCount = 8000
+    """Steps between copies of the online network into the target network."""
+    batch_size: PositiveCount = 32
+    """Transitions in an update."""
+    priority_alpha: Annotated[float, Range(0, 1, exclude_low=True)] = 0.5
+    """Transitions are drawn in proportion to their priority to this power."""
+    priority_beta: Fraction = 0.4
+    """Power of the importance weights at the start."""
+    priority_beta_end: Fraction = 1.0
+    """Their power at total_steps."""
+
+    optimiser: Literal["adam", "rmsprop"] = "adam"
+    """rmsprop is DeepMind's: centred, with epsilon inside the root."""
+    lr: Positive = 6.25e-5
+    """Learning rate."""
+    optimiser_eps: Positive = 1.5e-4
+    """The optimiser's epsilon."""
+    rmsprop_decay: Fraction = 0.95
+    """Decay of RMSprop's averages."""
+    max_grad_norm: NonNegative = 10.0
+    """Clip the norm of the whole gradient to this. 0 means no clipping."""
+
+    epsilon_schedule: Literal["auto", "linear", "exponential", "none"] = "auto"
+    """How the chance of a random action falls once learning starts. auto: none if noisy, otherwise linear."""
+    epsilon_start: Fraction = 1.0
+    """That chance until learning starts."""
+    epsilon_end: Fraction = 0.01
+    """The chance that it falls to."""
+    epsilon_steps: PositiveCount = 250_000
+    """Steps that the linear fall takes, or the time constant of the exponential one."""
+    epsilon_until: Count = 0
+    """From this step on, no action is random. 0 means never."""
+    eval_epsilon: Fraction = 0.001
+    """Chance of a random action in evaluation and in enjoy.py, where the network's noise is off."""
+
+    replay_device: Annotated[Literal["auto", "host", "gpu"], ADJUSTABLE] = "auto"
+    """Where a run on a GPU keeps the replay's frames. auto: on the GPU if they fit."""
+    compile: Annotated[bool, ADJUSTABLE] = False
+    """Compile the loss with torch.compile, for GPUs."""
+    cuda_graph: Annotated[bool, ADJUSTABLE] = False
+    """On a GPU, capture the whole update as a CUDA graph."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.v_min >= self.v_max:
+            raise UsageError(f"--v-min {self.v_min:g} must be below --v-max {self.v_max:g}.")
+        if self.learning_starts < (least := self.num_envs * self.n_step):
+            raise UsageError(f"--learning-starts must be at least --num-envs x --n-step, which is {least}.")
+        if self.replay_size < (least := Replay.smallest(self.num_envs, self.frame_stack, self.n_step)):
+            raise UsageError(f"--replay-size must be at least {least} with this --num-envs and --n-step.")
+
+
+def epsilon_at(config: Config, step: int) -> float:
+    """The chance of a random action."""
+    name = config.epsilon_schedule
+    if name == "none" or (name == "auto" and config.noisy) or 0 < config.epsilon_until <= step:
+        return 0.0
+    schedule = schedules.exponential if name == "exponential" else schedules.linear
+    return schedule(config.epsilon_start, config.epsilon_end, step - config.learning_starts, config.epsilon_steps)
+
+
+class Agent:
+    """The two networks, and how the online one learns from a batch."""
+
+    def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
+        self.config, self.device = config, device
+        head: dict[str, Any] = {"kind": config.head}
+        if config.head == "c51":
+            head |= {"atoms": config.atoms, "low": config.v_min, "high": config.v_max}
+        elif config.head != "q":
+            head |= {"count": config.quantiles}
+        sigma0 = config.sigma0 if config.noisy else 0.0
+        network = models.QNetwork(obs_shape, num_actions, config.encoder, config.hidden, config.dueling, sigma0, head)
+        self.online = models.place(network, device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.parameters = list(self.online.parameters())
+        captured = config.cuda_graph and device.type == "cuda"
+        self.optimiser = (
+            optimisers.Adam(self.parameters, config.lr, config.optimiser_eps, capturable=captured)
+            if config.optimiser == "adam"
+            else optimisers.RMSprop(
+                self.parameters, config.lr, config.optimiser_eps, config.rmsprop_decay, centred=True
+            )
+        )
+        self._loss = torch.compile(q_loss) if config.compile else q_loss
+        self.update: Callable[..., dict[str, Tensor]] = graphs.Captured(self._update) if captured else self._update
+
+    def _update(self, *tensors: Tensor) -> dict[str, Tensor]:
+        """One optimiser step on the fields of a `Batch`. It never waits for the device."""
+        batch = Batch(*tensors)
+        self.optimiser.zero_grad()
+        fit, q = self._loss(self, batch)
+        loss = (batch.weights * fit.loss).mean()
+        loss.backward()
+        norm = optimisers.clip_gradients(self.parameters, self.config.max_grad_norm)
+        self.optimiser.step()
+        return {
+            "loss/total": loss.detach(),
+            "q/mean": q.amax(1).mean(),
+            "q/spread": (q.amax(1) - q.amin(1)).mean(),
+            "optimiser/grad_norm": norm,
+            "replay/priority": fit.priority,
+        }
+
+
+def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
+    """Each transition's loss and priority, and the online Q-values [B, A]. Every pass draws its own noise."""
+    config, online, target = agent.config, agent.online, agent.target
+    now = online(batch.obs)
+    with torch.no_grad():
+        features = target.encoder(batch.next_obs)
+        future = judge = target.estimate(features)
+        if config.double:
+            judge = online(batch.next_obs)
+        elif target.head.is_sampled:  # or the samples that flatter an action would also be its target
+            judge = target.estimate(features)
+        backup = q_losses.greedy_backup(batch.returns, batch.discounts, judge.q)
+        if config.munchausen:
+            q = now.q if config.munchausen_network == "online" else target(batch.obs).q
+            softness = config.munchausen_temperature, config.munchausen_scale, -config.munchausen_clip
+            backup = q_losses.munchausen_backup(backup, q, batch.actions, judge.q, *softness)
+    return online.head.fit(now, batch.actions, future, backup, config.huber), now.q.detach()
+
+
+class Learner:
+    """Plays the pool into the replay, and makes the updates that the steps have earned."""
+
+    def __init__(self, agent: Agent, pool: Pool, replay: Replay) -> None:
+        self.agent, self.pool, self.replay, self.config = agent, pool, replay, agent.config
+        self.random = np.random.default_rng(self.config.seed)
+        self.means = metrics.Means()
+        self.action_counts = np.zeros(pool.num_actions, np.int64)
+        self.updates = 0
+        replay.start(pool.reset(env_seeds(self.config.seed, pool.num_envs)))
+
+    @torch.no_grad()
+    def act(self, step: int) -> np.ndarray:
+        """Chooses the actions, and sets the workers stepping."""
+
+        def greedy() -> np.ndarray:
+            return self.agent.online(upload(self.pool.obs, self.agent.device)).q.argmax(1).cpu().numpy()
+
+        shape = self.pool.num_envs, self.pool.num_actions
+        actions = selection.epsilon_greedy(greedy, shape, epsilon_at(self.config, step), self.random)
+        self.action_counts += np.bincount(actions, minlength=self.pool.num_actions)
+        self.pool.send(actions, self.pool.groups[0])
+        return actions
+
+    def learn(self, step: int) -> None:
+        """Makes every update that is due by `step`. Each has a step of its own, whatever the number of environments."""
+        config, agent = self.config, self.agent
+        while (since_start := self.updates * config.steps_per_update) <= step - config.learning_starts:
+            previous = (self.updates - 1) * config.steps_per_update
+            if since_start // config.target_steps != previous // config.target_steps:
+                agent.target.load_state_dict(agent.online.state_dict())
+            beta = schedules.linear(
+                config.priority_beta, config.priority_beta_end, config.learning_starts + since_start, config.total_steps
+            )
+            slots = self.replay.draw(config.batch_size, self.random)
+            batch = self.replay.batch(slots, beta, agent.device)
+            figures = agent.update(*batch)
+            self.replay.prioritise(slots, priorities := figures["replay/priority"])
+            self.means.add(figures | {"replay/priority": priorities.mean(), "replay/weight": batch.weights.mean()})
+            self.updates += 1
+
+    def store(self, actions: np.ndarray) -> list[Game]:
+        """Finishes the step that `act` began, and returns the games that ended."""
+        steps = self.pool.receive(self.pool.groups[0])
+        rewards = steps.rewards.clip(-1, 1) if self.config.clip_rewards else steps.rewards
+        self.replay.add(actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs)
+        return [game for _, game in steps.games]
+
+    def take_figures(self, step: int, action_names: Sequence[str]) -> dict[str, float]:
+        """What has happened since the last log point."""
+        shares = self.action_counts / self.action_counts.sum()
+        self.action_counts[:] = 0
+        return {
+            **self.means.take(),
+            **({"noise/sigma": self.agent.online.mean_sigma()} if self.config.noisy else {}),
+            "optimiser/updates": self.updates,
+            "replay/size": len(self.replay),
+            "policy/epsilon": epsilon_at(self.config, step),
+            "policy/action_entropy": sum(-share * math.log(share) for share in shares if share),
+            **{f"actions/{name.lower()}": share for name, share in zip(action_names, shares, strict=True)},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"updates": self.updates, "action_counts": self.action_counts.tolist()}
+        return {"random": self.random.bit_generator.state, "means": self.means.state_dict(), **counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.random.bit_generator.state = state["random"]
+        self.means.load_state_dict(state["means"])
+        self.updates, self.action_counts[:] = state["updates"], state["action_counts"]
+
+
+def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) -> tuple[Replay, str]:
+    """The replay, and the run's expected memory in words. One that cannot fit is refused, with a size that would."""
+    stack = envs.stack_depth(config.env, config)
+    frame_shape = (obs_shape[0] // stack, *obs_shape[1:])
+    each = Replay.bytes_per_step(frame_shape)
+    size, fits = config.replay_size * each, memory.room(config.num_envs, device) // each
+    if config.replay_device == "host" or (config.replay_device == "auto" and config.replay_size > fits):
+        device = torch.device("cpu")
+        fits = memory.room(config.num_envs, device) // each
+    advice = f"--replay-size {memory.round_down(0.9 * fits)} would fit."
+    footprint = memory.require(size, "the replay", advice, config.num_envs, device)
+    alpha = config.priority_alpha if config.prioritised else 0.0
+    shape = config.replay_size, config.num_envs, frame_shape, stack
+    return Replay(*shape, config.n_step, config.gamma, alpha, device), footprint
+
+
+def train(config: Config, run_dir: Path | None = None) -> Path:
+    """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    utils.set_up_threads(config.threads)
+    device = utils.pick_device(config.device)
+    random = utils.Randomness(config.seed, device)
+    factory = envs.factory(config.env, config)
+    spaces = probe(factory)
+    replay, footprint = make_replay(config, spaces.obs_shape, device)
+    with Pool(factory, config.num_envs, config.env_processes) as pool:
+        agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
+        learner = Learner(agent, pool, replay)
+        parts: dict[str, Any] = {"online": agent.online, "target": agent.target, "optimiser": agent.optimiser}
+        parts |= {"learner": learner, "replay": replay, "pool": pool, "random": random}
+        with Run("dqn", config, run_dir, parts, {"online": agent.online.blueprint}, utils.device_name(device)) as run:
+            run.announce(envs.describe(config.env, config), footprint)
+            run.start_training()
+            while run.active:
+                if not run.due(config.log_steps, config.eval_steps):
+                    actions = learner.act(run.step)
+                    learner.learn(run.step)  # meanwhile, the workers step their games
+                    games = learner.store(actions)
+                    run.advance(config.num_envs, games)
+                elif not run.due(config.eval_steps) or evaluate(agent, run):
+                    run.log(learner.take_figures(run.step, spaces.action_names))
+                run.save_if_due()
+    return run.dir
+
+
+def evaluate(agent: Agent, run: Run) -> bool:
+    """Scores a copy of the online network, so that training cannot notice. False if the run was stopped meanwhile."""
+    player = players.QPlayer(copy.deepcopy(agent.online).eval(), agent.device, agent.config.eval_epsilon)
+    return evaluation.evaluate_run(run, player, envs.factory(agent.config.env, agent.config), agent.config)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        train(*flags.parse_trainer(Config, "dqn", PRESETS, argv, __doc__))
+
+
+if __name__ == "__main__":
+    main()
