@@ -10,7 +10,7 @@ demo: $(VENV)/requirements.installed
 	$(BIN)/python enjoy.py runs/demo --record runs/demo/demo.mp4 --max-seconds 30
 
 test: $(VENV)/requirements-dev.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ An id picks the game; `EnvConfig` alone picks the protocol. This file must not i
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import ale_py
@@ -204,6 +204,11 @@ def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.A
 def stack_depth(env_id: str, config: EnvConfig) -> int:
     """How many frames one observation holds."""
     return config.frame_stack if games.atari_game(env_id) else 1
+
+
+def frame_shape(env_id: str, config: EnvConfig, obs_shape: Sequence[int]) -> list[int]:
+    """The shape of one of those frames."""
+    return [obs_shape[0] // stack_depth(env_id, config), *obs_shape[1:]]
 
 
 def describe(env_id: str, config: EnvConfig) -> str:

@@ -31,6 +31,12 @@ class PolicyOutput(NamedTuple):
     """[B, state_size], after the last step."""
 
 
+def _embed(obs: Tensor, encoder: nn.Module, whitener: nn.Module | None, trunk: nn.Module) -> Tensor:
+    """[T, B, ...] -> [T, B, width]."""
+    by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
+    return trunk(encoder(by_env.flatten(0, 1), whitener)).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+
+
 class PpoPolicy(nn.Module):
     """The policy of Burda et al. (2018), as in their released code: CNN or GRU, with a value head per stream."""
 
@@ -72,12 +78,39 @@ class PpoPolicy(nn.Module):
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """obs [T, B, ...], state [B, state_size], starts [T, B] (the observation opens an episode)."""
-        by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
-        x = self.encoder(by_env.flatten(0, 1), self.whitener)
-        x = self.trunk(x).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+        x = _embed(obs, self.encoder, self.whitener, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
         return PolicyOutput(self.actor(x).float().log_softmax(-1), self.critic(x).float(), state.float())
+
+
+class A3cPolicy(nn.Module):
+    """The actor-critic of Mnih et al. (2016). Torch's default initialisation is the paper's: +-1 / sqrt(inputs)."""
+
+    def __init__(
+        self, obs_shape: Sequence[int], num_actions: int, encoder: str, lstm: bool, whitening: dict[str, Any] | None
+    ) -> None:
+        super().__init__()
+        self.blueprint: dict[str, Any] = {
+            "obs_shape": list(obs_shape),
+            "num_actions": num_actions,
+            "encoder": encoder,
+            "lstm": lstm,
+            "whitening": whitening,
+        }
+        self.whitener = normalisers.Whitener(**whitening) if whitening else None
+        self.encoder = encoders.build(encoder, obs_shape)
+        self.trunk = nn.Sequential(nn.Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
+        self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
+        self.state_size = self.lstm.state_size if self.lstm else 0
+        self.actor, self.critic = nn.Linear(_TRUNK_WIDTH, num_actions), nn.Linear(_TRUNK_WIDTH, 1)
+
+    def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
+        """As `PpoPolicy.forward`."""
+        x = _embed(obs, self.encoder, self.whitener, self.trunk)
+        if self.lstm is not None:
+            x, state = self.lstm(x, state, starts)
+        return PolicyOutput(self.actor(x).log_softmax(-1), self.critic(x), state)
 
 
 def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> Rnd:
@@ -169,6 +202,8 @@ def load_player(checkpoint: Checkpoint, device: torch.device, with_bonus: bool =
     if checkpoint.algorithm == "rnd":
         rnd = rebuild("rnd", build_rnd) if with_bonus and "rnd" in checkpoint.blueprints else None
         return players.PolicyPlayer(rebuild("policy", PpoPolicy), device, rnd)
+    if checkpoint.algorithm == "a3c":
+        return players.PolicyPlayer(rebuild("policy", A3cPolicy), device)
     if checkpoint.algorithm == "dqn":
         return players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"])
     raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")

@@ -294,8 +294,7 @@ class Learner:
 
 def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) -> tuple[Replay, str]:
     """The replay, and the run's expected memory in words. One that cannot fit is refused, with a size that would."""
-    stack = envs.stack_depth(config.env, config)
-    frame_shape = (obs_shape[0] // stack, *obs_shape[1:])
+    stack, frame_shape = envs.stack_depth(config.env, config), envs.frame_shape(config.env, config, obs_shape)
     each = Replay.bytes_per_step(frame_shape)
     size, fits = config.replay_size * each, memory.room(config.num_envs, device) // each
     if config.replay_device == "host" or (config.replay_device == "auto" and config.replay_size > fits):

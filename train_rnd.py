@@ -127,7 +127,7 @@ class Agent:
     def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
         self.config, self.device = config, device
         self.streams = STREAMS if config.bonus == "rnd" else STREAMS[:1]
-        frame_shape = [obs_shape[0] // envs.stack_depth(config.env, config), *obs_shape[1:]]
+        frame_shape = envs.frame_shape(config.env, config, obs_shape)
         whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip}
         policy = models.PpoPolicy(
             obs_shape,

@@ -50,11 +50,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def device_name(device: torch.device) -> str:
+def device_name(device: torch.device, threads: int = 0) -> str:
     """For example 'cpu (2 threads)'."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = torch.get_num_threads()
+    threads = threads or torch.get_num_threads()
     return f"{device} ({threads} thread{'s' * (threads > 1)})"
 
 

@@ -12,6 +12,7 @@ from atarilab.errors import UsageError, exit_status, suggest
 COMMANDS = {
     "train-rnd": "train PPO, with the RND bonus or without",
     "train-dqn": "train Rainbow, or another agent of the DQN family",
+    "train-a3c": "train A3C, feed-forward or with an LSTM",
     "enjoy": "watch or record a trained agent",
 }
 

@@ -133,5 +133,7 @@ class StrictDevice(TorchDispatchMode):
             if func is aten._to_copy.default and kwargs.get("device") == CPU:
                 self.waits += 1
                 return torch.ones(args[0].shape, dtype=args[0].dtype)
+            if func is aten.copy_.default and args[0].is_meta:  # an upload, which a GPU allows too
+                return args[0]
             assert all(tensor.is_meta or tensor.dim() == 0 for tensor in tensors), f"{func} mixes devices"
         return func(*args, **kwargs)

@@ -73,7 +73,19 @@ def test_full_rainbow_learns_from_pixels():
         "run",
         **TOY
         | task
-        | {"encoder": "nature", "lr": 1e-3, "gamma": 0.3, "eval_steps": 1000, "eval_games": 16, "log_steps": 500},
+        | {
+            "encoder": "nature",
+            "lr": 1e-3,
+            "gamma": 0.3,
+            "hidden": 32,
+            "atoms": 11,
+            "v_min": 0,
+            "v_max": 2,
+            "sigma0": 0.1,
+            "eval_steps": 1000,
+            "eval_games": 16,
+            "log_steps": 500,
+        },
     )
     games = episodes(run, "evaluations.csv")
     assert sum(float(game["score"]) for game in games) / sum(int(game["length"]) for game in games) > 0.85 * 3

@@ -95,7 +95,7 @@ class Gamble(Toy):
 
 
 class Dots(gymnasium.Env):
-    """Images that cost nothing: a dot on grey, which pays 3 when the action names the half that it is in."""
+    """Images that cost nothing: a bright dot, which pays 3 when the action names the half that it is in."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
     observation_space = spaces.Box(0, 255, (44, 44), np.uint8)
@@ -116,9 +116,9 @@ class Dots(gymnasium.Env):
         return np.dstack([self.image] * 3)
 
     def _move(self):
-        self.x, y = self.np_random.integers(40, size=2)
-        self.image = np.full((44, 44), 90, np.uint8)
-        self.image[y : y + 4, self.x : self.x + 4] = 250
+        self.x, y = 6 + 8 * self.np_random.integers(4, size=2)
+        self.image = np.full((44, 44), 10, np.uint8)
+        self.image[y : y + 6, self.x : self.x + 6] = 250
         return self.image
 
 

@@ -76,3 +76,22 @@ class NoisyLinear(nn.Linear):
         normal = torch.randn(self.in_features + self.out_features, dtype=x.dtype, device=x.device)
         noise_in, noise_out = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
         return mean.addcmul(nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
+
+
+class LSTM(nn.Module):
+    """An LSTM with the interface of `GRU`. Its state is the outputs and the cells, side by side."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.state_size = 2 * size
+        self.input_gates, self.state_gates = nn.Linear(inputs, 4 * size), nn.Linear(size, 4 * size, bias=False)
+
+    def forward(self, x: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """x [T, B, inputs], state [B, 2 * size], starts [T, B] -> outputs [T, B, size] and the last state."""
+        (output, cell), outputs = state.chunk(2, dim=1), []
+        for gate_input, kept in zip(self.input_gates(x), ~starts.unsqueeze(-1), strict=True):
+            write, forget, candidate, read = (gate_input + self.state_gates(output * kept)).chunk(4, dim=1)
+            cell = forget.sigmoid() * cell * kept + write.sigmoid() * candidate.tanh()
+            output = read.sigmoid() * cell.tanh()
+            outputs.append(output)
+        return torch.stack(outputs), torch.cat([output, cell], dim=1)

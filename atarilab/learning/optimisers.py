@@ -1,7 +1,7 @@
 """Optimisers."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -21,6 +21,13 @@ class Adam(_KeepsSettings, torch.optim.Adam):
         parameters = list(parameters)
         fused = parameters[0].device.type in ("cpu", "cuda")
         super().__init__(parameters, lr=lr, eps=eps, fused=fused, capturable=capturable)
+
+    def allocated(self) -> Self:
+        """Makes the state of weights on the CPU now, not at the first step, so that it can be shared."""
+        for weight in self.param_groups[0]["params"]:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.state[weight] = {"step": torch.zeros(()), **moments}
+        return self
 
 
 class RMSprop(_KeepsSettings):

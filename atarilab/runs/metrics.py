@@ -58,10 +58,16 @@ class Means:
         self._sums: dict[str, Any] = {}
         self._count = 0
 
-    def add(self, figures: Mapping[str, Tensor]) -> None:
+    def add(self, figures: Mapping[str, Tensor | float]) -> None:
         """Counts one set of figures."""
         self._sums = {name: value + self._sums.get(name, 0.0) for name, value in figures.items()}
         self._count += 1
+
+    def merge(self, other: "Means") -> None:
+        """Counts everything that `other` has counted."""
+        if other._count:
+            self.add(other._sums)
+            self._count += other._count - 1
 
     def take(self) -> dict[str, float]:
         """The means since the last call."""

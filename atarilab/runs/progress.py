@@ -68,7 +68,7 @@ class Progress:
         speed = (done - done_then) / max(now - then, 1e-9)
         left = max(0.0, min((self._total - done) / max(speed, 1e-9), self._deadline - now))
         counts = f"{format_count(done)}/{format_count(self._total)}"
-        text = f"{counts}  {speed:,.0f} steps/s  {format_duration(left)} left  {note}".rstrip()
+        text = f"{counts}  {speed:,.0f} steps/s  {format_duration(left) if speed else '?'} left  {note}".rstrip()
         self._bar.update(self._task, completed=done, description=text)
         if self._bar.disable and (now >= self._next_line or done >= self._total):
             print(f"{self._label}  {text}", flush=True)

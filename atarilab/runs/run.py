@@ -127,6 +127,11 @@ class Run:
         at_end = logged < self.config.total_steps <= step
         return any(period and (at_end or step // period > logged // period) for period in periods)
 
+    def next_multiple(self, period: int) -> int:
+        """The step at which `due(period)` turns true, or else the run ends."""
+        total = self.config.total_steps
+        return min(total, (self._logged_step // period + 1) * period) if period else total
+
     @contextlib.contextmanager
     def paused(self, label: str) -> Iterator[None]:
         """For work that is not training: it counts in neither `seconds` nor steps/s."""

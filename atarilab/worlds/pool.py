@@ -64,8 +64,9 @@ class Pool:
     """
 
     def __init__(self, factory: shard.EnvFactory, num_envs: int, num_processes: int = 0, overlap: bool = False) -> None:
-        self.obs_shape, obs_dtype, action_names = probe(factory)  # a bad id fails before any process starts
-        self.num_envs, self.num_actions = num_envs, len(action_names)
+        self.spaces = probe(factory)  # a bad id fails before any process starts
+        self.num_envs, self.num_actions = num_envs, self.spaces.num_actions
+        self.obs_shape, obs_dtype = self.spaces.obs_shape, self.spaces.obs_dtype
         self.overlap = overlap and num_envs > 1
         half = num_envs // 2
         self.groups = [slice(0, half), slice(half, num_envs)] if self.overlap else [slice(0, num_envs)]

@@ -1,14 +1,18 @@
 """Starting and ending worker processes."""
 
+import ctypes
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 SPAWN = multiprocessing.get_context("spawn")
+_PR_SET_PDEATHSIG = 1
 
 
 def start(target: Callable[..., None], *args: Any, import_main: bool = True) -> BaseProcess:
@@ -26,6 +30,20 @@ def start(target: Callable[..., None], *args: Any, import_main: bool = True) -> 
     finally:
         sys.modules["__main__"] = main
     return process
+
+
+def die_with_parent() -> None:
+    """For workers: ends this process when its parent ends, even if it is busy or hung at the time."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if sys.platform == "linux":  # the kernel needs no help from a thread, which a hang in C code could starve
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def end(workers: Sequence[BaseProcess], patience: float = 2.0) -> None:

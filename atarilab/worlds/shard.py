@@ -85,6 +85,7 @@ class Shard:
 def serve(pipe: Connection, factory: EnvFactory, indices: range, shared: Mapping[str, SharedArray]) -> None:
     """A worker's life: call the shard's methods as told, until the pool closes the pipe or dies."""
     signals.leave_to_parent()
+    processes.die_with_parent()
     shard = None
     reply: Any = None
     try:

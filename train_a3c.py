@@ -1,0 +1,293 @@
+"""Train A3C (Mnih et al., 2016): workers that each play their own games, and update shared weights without locks.
+
+With no preset, this runs the paper's settings, which need 16 cores. On a few cores, start with --config fast.
+"""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import utils  # before torch
+
+# isort: split
+import numpy as np
+import torch
+from torch import Tensor
+
+import envs
+import models
+from atarilab.analysis import evaluation, players
+from atarilab.errors import RunError, exit_status
+from atarilab.exploration import selection
+from atarilab.learning import hogwild, optimisers, policy_losses, returns, schedules
+from atarilab.learning.rollout import Observations
+from atarilab.learning.transfer import upload
+from atarilab.runs import flags, memory, metrics
+from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.run import Run
+from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
+from atarilab.runs.team import Link, Team, WorkerError
+from atarilab.worlds.games import Game
+from atarilab.worlds.pool import WARM_UP, Pool, Spaces, env_seeds, probe
+
+PRESETS = Path(__file__).parent / "configs" / "a3c"
+CPU = torch.device("cpu")
+WORKER_BYTES = 300_000_000  # mostly torch itself
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(envs.ClassicEnvConfig, EvaluationConfig):
+    """Settings of A3C."""
+
+    total_steps: Annotated[PositiveCount, ADJUSTABLE] = 80_000_000
+    """Agent actions to train for, over all workers. Each worker finishes the segment that it is in."""
+    workers: PositiveCount = 16
+    """Processes that play and learn, with one thread each."""
+    envs_per_worker: PositiveCount = 1
+    """Games that each worker plays side by side. Its loss is the mean over them."""
+    t_max: PositiveCount = 5
+    """Steps of each game in a segment. The loss is the sum over them."""
+    clip_rewards: bool = True
+    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
+
+    policy: Literal["ff", "lstm"] = "ff"
+    """Feed-forward, or with an LSTM of 256 cells."""
+    encoder: Literal["small", "nature"] = "small"
+    """The convolutions of the A3C paper, or of Nature DQN."""
+    whiten_obs: bool = False
+    """Standardise each pixel by its statistics under random play, instead of dividing it by 255."""
+    warmup_steps: PositiveCount = 2048
+    """Random steps that give those statistics."""
+    whiten_clip: Positive = 5.0
+    """Whitened pixels are clipped to plus or minus this."""
+
+    gamma: Fraction = 0.99
+    """Discount."""
+    gae_lambda: Fraction = 1.0
+    """Lambda of the advantages and value targets. 1 gives the paper's n-step returns."""
+    entropy_weight: NonNegative = 0.01
+    """Weight of the policy's entropy."""
+    value_weight: NonNegative = 0.25
+    """Weight of the value's squared error."""
+    optimiser: Literal["rmsprop", "adam"] = "rmsprop"
+    """Either one's statistics are shared by all workers."""
+    lr: Positive = 7e-4
+    """Learning rate."""
+    lr_decay: bool = True
+    """Lower the learning rate linearly to 0 at total_steps."""
+    rmsprop_eps: Positive = 0.1
+    """RMSProp's epsilon, which is inside the root."""
+    rmsprop_decay: Fraction = 0.99
+    """Decay of RMSProp's average."""
+    adam_eps: Positive = 1e-5
+    """Adam's epsilon."""
+    max_grad_norm: NonNegative = 40.0
+    """Clip the norm of the whole gradient to this. 0 means no clipping."""
+
+    hang_seconds: Annotated[Positive, ADJUSTABLE] = 300.0
+    """A worker that finishes no segment for this long ends the run."""
+
+
+def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim.Optimizer]:
+    """The network, on the CPU, and its optimiser."""
+    frame_shape = envs.frame_shape(config.env, config, spaces.obs_shape)
+    whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None
+    policy = models.A3cPolicy(spaces.obs_shape, spaces.num_actions, config.encoder, config.policy == "lstm", whitening)
+    weights = models.place(policy, CPU).parameters()
+    if config.optimiser == "adam":
+        return policy, optimisers.Adam(weights, config.lr, config.adam_eps).allocated()
+    return policy, optimisers.RMSprop(weights, config.lr, config.rmsprop_eps, config.rmsprop_decay, centred=False)
+
+
+class Segment(NamedTuple):
+    """T <= t_max steps of a worker's B games."""
+
+    obs: Tensor
+    """[T + 1, B, ...]"""
+    starts: Tensor
+    """[T + 1, B] The observation opens an episode."""
+    first_state: Tensor
+    actions: Tensor
+    rewards: Tensor
+    """[T, B] At a time limit, these include the discounted value of the true last observation."""
+    games: list[Game]
+
+
+class Worker:
+    """Plays with its own copy of the network, and applies its gradients to the shared one."""
+
+    def __init__(self, config: Config, shared: hogwild.SharedModel, pool: Pool, device: torch.device) -> None:
+        self.config, self.pool, self.device = config, pool, device
+        self.shared, self.optimiser = build(config, pool.spaces)
+        shared.attach(self.shared, self.optimiser)
+        self.local = models.place(copy.deepcopy(self.shared), device)
+        self.pairs = list(zip(self.local.parameters(), self.shared.parameters(), strict=True))
+        self.obs = Observations(config.t_max + 1, pool.num_envs, pool.obs_shape, device).all
+        self.state = torch.zeros(pool.num_envs, self.local.state_size, device=device)
+        self.starts = torch.ones(pool.num_envs, dtype=torch.bool, device=device)
+
+    @torch.no_grad()
+    def play(self) -> Segment:
+        """Copies the shared weights, and plays `t_max` steps. A lone game's segment also ends with its episode."""
+        for local, shared in self.pairs:
+            local.copy_(shared)
+        config, device, first_state = self.config, self.device, self.state
+        starts, actions, rewards, games = [self.starts], [], [], []
+        self.obs[0] = upload(self.pool.obs, device)
+        for t, uniform in enumerate(torch.rand(config.t_max, self.pool.num_envs)):
+            output = self.local(self.obs[t, None], self.state, self.starts[None])
+            actions.append(selection.sample(output.log_probs[0].exp().cpu(), uniform))
+            steps = self.pool.step(actions[-1].numpy())
+            ended = steps.terminated | steps.truncated
+            self.obs[t + 1], self.state, self.starts = upload(steps.obs, device), output.state, upload(ended, device)
+            rewards.append(steps.rewards.clip(-1, 1) if config.clip_rewards else steps.rewards.copy())
+            if steps.truncated.any():
+                final = self.local(upload(steps.final_obs, device)[None], self.state, torch.zeros_like(starts[0])[None])
+                rewards[-1][steps.truncated] += config.gamma * final.values[0, :, 0].cpu().numpy()[steps.truncated]
+            starts.append(self.starts)
+            games += [game for _, game in steps.games]
+            if len(ended) == 1 and ended[0]:
+                break
+        taken, earned = upload(torch.stack(actions), device), upload(np.stack(rewards), device)
+        return Segment(self.obs[: len(starts)], torch.stack(starts), first_state, taken, earned, games)
+
+    def update(self, segment: Segment, step: int) -> dict[str, float]:
+        """Backpropagates through the local network, and steps the shared one. Other workers may be doing the same."""
+        config = self.config
+        self.local.zero_grad()
+        terms = segment_loss(config, self.local, segment)
+        terms["loss/total"].backward()
+        terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.local.parameters(), config.max_grad_norm)
+        figures = torch.stack(list(terms.values())).detach().cpu()
+        if not figures.isfinite().all():
+            raise FloatingPointError("the loss or its gradient is not finite, so it was not applied")
+        for local, shared in self.pairs:
+            shared.grad = local.grad.cpu()  # type: ignore[union-attr]
+        optimisers.set_lr(self.optimiser, learning_rate(config, step))
+        self.optimiser.step()
+        return dict(zip(terms, figures.tolist(), strict=True))
+
+
+def segment_loss(config: Config, policy: models.A3cPolicy, segment: Segment) -> dict[str, Tensor]:
+    """The loss ("loss/total"), summed over time and averaged over games, and the means of its parts."""
+    output = policy(segment.obs, segment.first_state, segment.starts)  # its last state is dropped: that obs comes again
+    values, log_probs = output.values[..., 0], output.log_probs[:-1]
+    discounts = config.gamma * ~segment.starts[1:]
+    advantages = returns.advantages(segment.rewards, discounts, values.detach(), config.gae_lambda)
+    policy_loss = -policy_losses.log_prob(log_probs, segment.actions) * advantages
+    value_loss = (advantages + values[:-1].detach() - values[:-1]).square()
+    entropy = policy_losses.entropy(log_probs)
+    total = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
+    parts = {"loss/policy": policy_loss, "loss/value_ext": value_loss, "policy/entropy": entropy}
+    means = {name: part.detach().mean() for name, part in (parts | {"value/mean_ext": values[:-1]}).items()}
+    return {"loss/total": total.sum(0).mean(), **means}
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """The rate at the run's `step`, which counts all workers."""
+    return schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
+
+
+def work(link: Link, config: Config, shared: hogwild.SharedModel, first_step: int) -> None:
+    """A worker process's life. A continued run starts fresh games, from seeds that it has not used."""
+    utils.set_up_threads(1)
+    device, count = utils.pick_device(config.device), config.envs_per_worker
+    first = (first_step * config.workers + link.index) * (count + 1)
+    own_seed, *game_seeds = env_seeds(config.seed, count + 1, first=first)
+    utils.Randomness(own_seed % 2**63, device)
+    with Pool(envs.factory(config.env, config), count, num_processes=1) as pool:
+        pool.reset(game_seeds)
+        worker = Worker(config, shared, pool, device)
+        while link.wait_for_work():
+            segment = worker.play()
+            link.add(segment.actions.numel(), segment.games, worker.update(segment, link.step))
+
+
+class Owner:
+    """The process that logs, evaluates and saves. Its network and optimiser hold snapshots of the shared ones."""
+
+    def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
+        self.config, self.device, self.factory = config, device, envs.factory(config.env, config)
+        (self.policy, self.optimiser), self.means = build(config, spaces), metrics.Means()
+        self.parts: dict[str, Any] = {"policy": self.policy, "optimiser": self.optimiser, "means": self.means}
+
+    def warm_up(self) -> None:
+        """Gives a new policy's whitener its statistics, which then stay as they are."""
+        if self.policy.whitener is not None and self.policy.whitener.count < 1:
+            with Pool(self.factory, 1) as pool:
+                pool.reset(env_seeds(self.config.seed, 1, WARM_UP))
+                actions = np.random.default_rng(self.config.seed).integers(
+                    pool.num_actions, size=self.config.warmup_steps
+                )
+                for action in actions:
+                    self.policy.whitener.observe(torch.from_numpy(pool.step(action).obs))
+
+    @contextlib.contextmanager
+    def employing(self, run: Run) -> Iterator[Team]:
+        """Starts the workers, and ends them however the block ends. If one fails, what they have learned is saved."""
+        self.warm_up()
+        self.shared = hogwild.SharedModel(self.policy, self.optimiser)
+        config = self.config
+        try:
+            with Team(config.workers, run.step, config.hang_seconds, work, config, self.shared, run.step) as team:
+                while run.active and not team.idle:
+                    team.listen()
+                run.start_training()
+                yield team
+        except WorkerError as error:
+            self.gather(team, run)
+            run.save()
+            raise RunError(f"{error}\nThe run is saved at step {run.step:,}, and --resume continues it.") from None
+        self.gather(team, run)
+
+    def gather(self, team: Team, run: Run) -> None:
+        """Counts what the workers have reported, and takes a snapshot."""
+        for report in team.take_reports():
+            run.advance(report.steps, report.games)
+            self.means.merge(report.means)
+        self.shared.copy_to(self.policy, self.optimiser)
+
+    def evaluate(self, run: Run) -> bool:
+        """Scores the snapshot while the workers idle. False if the run was stopped meanwhile."""
+        player = players.PolicyPlayer(models.place(copy.deepcopy(self.policy), self.device), self.device)
+        return evaluation.evaluate_run(run, player, self.factory, self.config)
+
+
+def train(config: Config, run_dir: Path | None = None) -> Path:
+    """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    utils.set_up_threads(config.threads)
+    device = utils.pick_device(config.device)
+    utils.Randomness(config.seed, device)
+    spaces, num_envs = probe(envs.factory(config.env, config)), config.workers * config.envs_per_worker
+    segments = Observations.size(config.t_max + 1, num_envs, spaces.obs_shape)
+    advice = "Lower --workers, --envs-per-worker or --t-max."
+    footprint = memory.require(config.workers * WORKER_BYTES + segments, "the team of workers", advice, num_envs, CPU)
+    owner = Owner(config, spaces, device)
+    where = f"{config.workers} worker{'s' * (config.workers > 1)} on {utils.device_name(device, threads=1)}"
+    with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.blueprint}, where) as run:
+        run.announce(envs.describe(config.env, config), footprint)
+        if run.active:
+            with owner.employing(run) as team:
+                while run.active:
+                    team.allow(limit := run.next_multiple(config.eval_steps))
+                    team.listen()
+                    owner.gather(team, run)
+                    settled = run.step < limit or team.idle
+                    due = settled and run.due(config.log_steps, config.eval_steps)
+                    if due and (not run.due(config.eval_steps) or owner.evaluate(run)):
+                        run.log(owner.means.take() | {"optimiser/lr": learning_rate(config, run.step)})
+                    run.save_if_due()
+    return run.dir
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        train(*flags.parse_trainer(Config, "a3c", PRESETS, argv, __doc__))
+
+
+if __name__ == "__main__":
+    main()
