@@ -20,11 +20,11 @@ ROLLOUT_STEPS = 128
 
 
 class Wrapper:
-    """The two methods of the old gym.Wrapper that the script inherits, which also translate the old step format."""
+    """What the script inherits from the old gym.Wrapper. It also translates to the old step format."""
 
-    def __init__(self, env: AtariVectorEnv) -> None:
+    def __init__(self, env: Any) -> None:
         self._env = env
-        self.single_action_space, self.single_observation_space = env.action_space, env.observation_space
+        self.action_space, self.observation_space = env.action_space, env.observation_space
         self.close = env.close
 
     def reset(self) -> Any:
