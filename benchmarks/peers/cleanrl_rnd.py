@@ -25,6 +25,7 @@ class Wrapper:
     def __init__(self, env: Any) -> None:
         self._env = env
         self.action_space, self.observation_space = env.action_space, env.observation_space
+        self.single_action_space, self.single_observation_space = env.action_space, env.observation_space
         self.close = env.close
 
     def reset(self) -> Any:
