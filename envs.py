@@ -15,7 +15,7 @@ import numpy as np
 from ale_py import roms
 
 from atarilab.runs.settings import Count, Fraction, PositiveCount, Range, Settings
-from atarilab.worlds import adapter, games
+from atarilab.worlds import adapter, games, shrinking
 
 FRAMES_PER_SECOND = 60
 
@@ -82,6 +82,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._ram = np.zeros(128, np.uint8)
         self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
         self._stack = np.zeros((config.frame_stack, config.frame_size, config.frame_size), np.uint8)
+        self._shrink = shrinking.Shrinker(self.ale.getScreenDims(), config.frame_size)
         self._film: list[np.ndarray] = []
         self.action_names = [action.name for action in self.ale.getMinimalActionSet()]
         self.action_space = gymnasium.spaces.Discrete(len(self._actions))
@@ -175,7 +176,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
 
     def _push(self, screen: np.ndarray) -> None:
         self._stack[:-1] = self._stack[1:]
-        cv2.resize(screen, self._stack.shape[1:], dst=self._stack[-1], interpolation=cv2.INTER_AREA)
+        self._stack[-1] = self._shrink(screen)
 
     def _visit(self) -> dict[str, Any]:
         """Notes the current room, and returns the step's info."""

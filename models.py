@@ -14,6 +14,7 @@ from atarilab.analysis import players
 from atarilab.errors import UsageError
 from atarilab.exploration.rnd import Rnd
 from atarilab.learning import encoders, layers, normalisers, q_heads
+from atarilab.learning.dense import Linear
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH, _CNN_WIDTH = 256, 448
@@ -62,17 +63,17 @@ class PpoPolicy(nn.Module):
         }
         self.whitener = normalisers.Whitener(**whitening) if whitening else None
         self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
-        trunk = [nn.Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
+        trunk = [Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
         width = _TRUNK_WIDTH
         if heads == "residual" and not recurrent:
-            trunk, width = [*trunk, nn.Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()], _CNN_WIDTH
+            trunk, width = [*trunk, Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()], _CNN_WIDTH
         self.trunk = layers.orthogonal(nn.Sequential(*trunk))
         self.gru = layers.orthogonal(layers.GRU(width, width), 1.0) if recurrent else None
         self.state_size = width if recurrent else 0
 
         def head(outputs: int) -> nn.Sequential:
             hidden = [layers.orthogonal(layers.Residual(width), 0.1)] if heads == "residual" else []
-            return nn.Sequential(*hidden, layers.orthogonal(nn.Linear(width, outputs), 0.01))
+            return nn.Sequential(*hidden, layers.orthogonal(Linear(width, outputs), 0.01))
 
         self.actor, self.critic = head(num_actions), head(streams)
 
@@ -100,10 +101,10 @@ class A3cPolicy(nn.Module):
         }
         self.whitener = normalisers.Whitener(**whitening) if whitening else None
         self.encoder = encoders.build(encoder, obs_shape)
-        self.trunk = nn.Sequential(nn.Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
+        self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
-        self.actor, self.critic = nn.Linear(_TRUNK_WIDTH, num_actions), nn.Linear(_TRUNK_WIDTH, 1)
+        self.actor, self.critic = Linear(_TRUNK_WIDTH, num_actions), Linear(_TRUNK_WIDTH, 1)
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """As `PpoPolicy.forward`."""
@@ -118,9 +119,9 @@ def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: flo
 
     def network(depth: int) -> encoders.Network:
         convs = encoders.build(encoder, frame_shape, _RND_SLOPE)
-        dense: list[nn.Module] = [nn.Linear(convs.num_features, features)]
+        dense: list[nn.Module] = [Linear(convs.num_features, features)]
         for _ in range(depth - 1):
-            dense += [nn.ReLU(), nn.Linear(features, features)]
+            dense += [nn.ReLU(), Linear(features, features)]
         return layers.orthogonal(encoders.Network(convs, *dense))
 
     return Rnd(network(1), network(3), frame_shape, clip)
@@ -153,7 +154,7 @@ class QNetwork(nn.Module):
         self.head = q_heads.build(self.encoder.num_features, **head)
 
         def dense(inputs: int, outputs: int) -> nn.Linear:
-            return layers.NoisyLinear(inputs, outputs, sigma0) if sigma0 else nn.Linear(inputs, outputs)
+            return layers.NoisyLinear(inputs, outputs, sigma0) if sigma0 else Linear(inputs, outputs)
 
         def stream(rows: int) -> nn.Sequential:
             last = dense(hidden, rows * self.head.size)

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from atarilab.errors import UsageError
 from atarilab.learning import patches
+from atarilab.learning.dense import Linear
 from atarilab.learning.normalisers import Whitener
 
 CONVOLUTIONS = {
@@ -102,7 +103,7 @@ class VectorEncoder(nn.Module):
     def __init__(self, size: int, slope: float = 0.0) -> None:
         super().__init__()
         self.slope, self.num_features = slope, _VECTOR_FEATURES
-        self.linear = nn.Linear(size, self.num_features)
+        self.linear = Linear(size, self.num_features)
 
     def forward(self, vectors: Tensor, whitener: Whitener | None = None) -> Tensor:
         """[B, D] -> [B, num_features]."""

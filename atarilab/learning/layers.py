@@ -5,6 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from atarilab.learning.dense import Linear, linear
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -23,7 +25,7 @@ class Residual(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(width, width)
+        self.linear = Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.linear(x).relu()
@@ -35,8 +37,8 @@ class GRU(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
         self.state_size = size
-        self.gates = nn.Linear(size + inputs, 2 * size)
-        self.candidate = nn.Linear(size + inputs, size)
+        self.gates = Linear(size + inputs, 2 * size)
+        self.candidate = Linear(size + inputs, size)
 
     def forward(self, x: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, B, inputs], state [B, size], starts [T, B] -> outputs [T, B, size] and the last state.
@@ -46,8 +48,8 @@ class GRU(nn.Module):
         size = self.state_size
         gates_h, candidate_h = self.gates.weight[:, :size].T, self.candidate.weight[:, :size].T
         # The inputs' share of both products needs no recurrence, so it is taken for all steps at once.
-        gates_x = nn.functional.linear(x, self.gates.weight[:, size:], self.gates.bias)
-        candidate_x = nn.functional.linear(x, self.candidate.weight[:, size:], self.candidate.bias)
+        gates_x = linear(x, self.gates.weight[:, size:], self.gates.bias)
+        candidate_x = linear(x, self.candidate.weight[:, size:], self.candidate.bias)
         outputs = []
         for gate_input, candidate_input, kept in zip(gates_x, candidate_x, ~starts.unsqueeze(-1), strict=True):
             state = state * kept
@@ -58,7 +60,7 @@ class GRU(nn.Module):
         return torch.stack(outputs), state
 
 
-class NoisyLinear(nn.Linear):
+class NoisyLinear(Linear):
     """A dense layer with learned, factorised noise (Fortunato et al., 2018). In eval mode there is no noise.
 
     Each pass draws one noise for its whole batch. The noise scales the input and output, so no matrix is built of it.
@@ -75,7 +77,7 @@ class NoisyLinear(nn.Linear):
             return mean
         normal = torch.randn(self.in_features + self.out_features, dtype=x.dtype, device=x.device)
         noise_in, noise_out = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
-        return mean.addcmul(nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
+        return mean.addcmul(linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
 
 
 class LSTM(nn.Module):
@@ -84,7 +86,7 @@ class LSTM(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
         self.state_size = 2 * size
-        self.input_gates, self.state_gates = nn.Linear(inputs, 4 * size), nn.Linear(size, 4 * size, bias=False)
+        self.input_gates, self.state_gates = Linear(inputs, 4 * size), Linear(size, 4 * size, bias=False)
 
     def forward(self, x: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, B, inputs], state [B, 2 * size], starts [T, B] -> outputs [T, B, size] and the last state."""

@@ -55,8 +55,8 @@ class RMSprop(_KeepsSettings):
             else:
                 scratch = weight.grad.square()
                 state["variance"].lerp_(scratch, 1 - decay)
-            root = torch.add(state["variance"], group["eps"], out=scratch).sqrt_()
-            weight.addcdiv_(weight.grad, root, value=-group["lr"])
+            scale = torch.add(state["variance"], group["eps"], out=scratch).rsqrt_()
+            weight.addcmul_(weight.grad, scale, value=-group["lr"])
 
 
 def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from atarilab.learning import dense
 from atarilab.learning.normalisers import Whitener
 
 # A layer in which a larger share of the patches is new is faster dense.
@@ -72,6 +72,7 @@ def convolve(
         flat = np.flatnonzero(new)
         if len(flat) > (_LATER_LAYER_LIMIT if depth else _FIRST_LAYER_LIMIT) * new.size:
             break
+        flat = np.concatenate([flat, flat[-1:].repeat(dense.padded(len(flat)) - len(flat))])  # never looked up
         y, x, sample = np.unravel_index(flat, new.shape)
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)  # [out, size * size * C]
         if depth:
@@ -86,7 +87,7 @@ def convolve(
                 inputs.clamp_(-whitener.clip, whitener.clip)
             else:
                 weight = weight / 255
-        table = activation(F.linear(inputs.flatten(1), weight, conv.bias))
+        table = activation(dense.linear(inputs.flatten(1), weight, conv.bias))
         # Samples are the last axis and the first sample is always new, so a running count is the latest new row.
         rows = new.cumsum().reshape(new.shape) - 1
         depth += 1

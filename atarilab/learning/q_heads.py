@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atarilab.learning import q_losses
+from atarilab.learning.dense import Linear
 from atarilab.learning.q_losses import Backup
 
 _COSINES = 64
@@ -118,7 +119,7 @@ class ImplicitQuantiles(Quantiles):
     def __init__(self, count: int, num_features: int) -> None:
         super().__init__(count)
         self.size = 1
-        self.embedding = nn.Linear(_COSINES, num_features)
+        self.embedding = Linear(_COSINES, num_features)
         self.register_buffer("frequencies", math.pi * torch.arange(1, _COSINES + 1), persistent=False)
 
     def embed(self, features: Tensor) -> tuple[Tensor, Tensor]:
