@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import envs
 import models
 from atarilab.errors import UsageError
-from atarilab.learning import encoders, normalisers, patches
+from atarilab.learning import dense, encoders, normalisers, patches
 
 
 def plain(encoder, images, whitener):
@@ -40,9 +40,10 @@ def montezuma():
     return torch.tensor(np.stack([env.step(a)[0] for a in np.random.default_rng(0).integers(18, size=40)][8:]))
 
 
-@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(("share", "onednn"), [(True, False), (True, dense.AVAILABLE), (False, False)])
 @pytest.mark.parametrize(("name", "channels", "whiten"), [("rnd", 4, False), ("nature", 1, True), ("small", 4, True)])
-def test_real_frames(montezuma, name, channels, whiten, share):
+def test_real_frames(montezuma, name, channels, whiten, share, onednn, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", onednn)
     images, whitener = montezuma[:, -channels:], normalisers.Whitener((1, 84, 84), 5) if whiten else None
     if whitener:
         whitener.observe(montezuma[:20])

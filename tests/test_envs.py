@@ -1,11 +1,14 @@
+import cv2
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import envs
 from atarilab.errors import UsageError
-from atarilab.worlds import games
+from atarilab.worlds import games, shrinking
 
 PLAIN = envs.EnvConfig(sticky_prob=0)
 
@@ -31,6 +34,15 @@ def test_every_spelling_is_one_game_under_one_protocol():
         played.append(trajectory(env, 40))
         assert env.ale.getEpisodeFrameNumber() == 40 * 4
     assert played[0] == played[1] == played[2]
+
+
+@given(st.integers(0, 2**31), st.sampled_from([210, 250]), st.sampled_from([1, 42, 50, 63, 64, 80, 84, 105, 140, 210]))
+def test_resizing_only_what_changed_gives_the_same_pixels(seed, height, size):
+    random, shrink = np.random.default_rng(seed), shrinking.Shrinker((height, 160), size)
+    screen = np.zeros((height, 160), np.uint8)
+    for rows in (0, height, 3, 0, 1, 20):
+        screen[random.integers(height, size=rows)] = random.integers(256, size=(rows, 160))
+        assert (shrink(screen) == cv2.resize(screen, (size, size), interpolation=cv2.INTER_AREA)).all()
 
 
 class Spy:
