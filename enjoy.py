@@ -45,7 +45,7 @@ class Options(Settings):
     device: str = "cpu"
     """auto, cpu, cuda or cuda:N. One game at a time needs no GPU."""
     allow_import: bool = False
-    """Import the Python module that the checkpoint's environment names. Only for checkpoints that you trust."""
+    """Import the Python code that the checkpoint's environment or bonus names. Only if you trust it."""
 
 
 def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: bool) -> Iterator[np.ndarray]:
@@ -60,7 +60,7 @@ def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: 
             room = f"   room {info['room']}" if "room" in info else ""
             status = f"score {score:,.10g}   step {step:,}{room}"
             beside = [side_panel.draw(status, obs, decision)] if with_panel else []
-            obs, reward, terminated, truncated, info = env.step(int(decision.actions[0]))
+            obs, reward, terminated, truncated, info = env.step(decision.actions[0])
             score, step, starts = round(score + reward, 4), step + 1, terminated or truncated
             for screen in env.render():
                 yield np.hstack([panel.fit(screen), *beside])
@@ -88,7 +88,7 @@ def enjoy(options: Options) -> Path | None:
     device = utils.pick_device(options.device)
     checkpoint, path = find(options)
     env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
-    player = models.load_player(checkpoint, device, with_bonus=options.panel)
+    player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
     target = Path(options.record).expanduser() if options.record else None
     if target is None and not window.available():

@@ -9,20 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import ale_py
-import cv2
 import gymnasium
 import numpy as np
 from ale_py import roms
 
+from atarilab.opencv import cv2
 from atarilab.runs.settings import Count, Fraction, PositiveCount, Range, Settings
-from atarilab.worlds import adapter, games, shrinking
+from atarilab.worlds import adapter, games, rooms, shrinking
 
 FRAMES_PER_SECOND = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvConfig(Settings):
-    """The protocol. The defaults are those of Burda et al. (2018). Only the step cap applies outside Atari."""
+    """The protocol. The defaults are those of Burda et al. (2018). Outside Atari, see docs/own-environments.md."""
 
     sticky_prob: Fraction = 0.25
     """Chance, on every frame, that the previous frame's action is repeated instead of the chosen one."""
@@ -33,7 +33,7 @@ class EnvConfig(Settings):
     frame_stack: PositiveCount = 4
     """Observed frames in one observation."""
     frame_size: Annotated[int, Range(1, 210)] = 84
-    """Height and width of an observed frame."""
+    """Height and width of an observed frame. Outside Atari, only sides longer than 128 are shrunk to this."""
     life_loss_terminal: bool = False
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 4500
@@ -65,7 +65,6 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     _between_lives: bool
     _score: float
     _length: int
-    _rooms: set[int]
 
     def __init__(self, game: str, config: EnvConfig, render_mode: str | None = None) -> None:
         self.config, self.render_mode = config, render_mode
@@ -78,8 +77,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self.ale.loadROM(str(roms.get_rom_path(game)))
         self._power_on = self.ale.cloneState(include_rng=True)
         self._actions = [action.value for action in self.ale.getMinimalActionSet()]
-        self._room_address = games.ROOM_ADDRESS.get(game)
-        self._ram = np.zeros(128, np.uint8)
+        self._tracker = rooms.Tracker(game, self.ale)
         self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
         self._stack = np.zeros((config.frame_stack, config.frame_size, config.frame_size), np.uint8)
         self._shrink = shrinking.Shrinker(self.ale.getScreenDims(), config.frame_size)
@@ -103,9 +101,10 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
             self._begin_game()
             self.ale.getScreenGrayscale(self._screens[0])
             self._push(self._screens[0])
+            self._tracker.note(died=False)
         self._between_lives = False
         self._stack[:-1] = 0
-        return self._stack.copy(), self._visit()
+        return self._stack.copy(), self._info(self._tracker.room())
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Plays `frame_skip` frames. On a game's last step, `info["game"]` is its record."""
@@ -117,9 +116,9 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         lives, self._lives = self._lives, self.ale.lives()
         life_lost = self.config.life_loss_terminal and self._lives < lives
         self._between_lives = life_lost and not (game_over or timed_out)
-        info = self._visit()
+        info = self._info(self._tracker.note(died=self._lives < lives))
         if game_over or timed_out:
-            info["game"] = games.Game(self._score, self._length, timed_out, tuple(sorted(self._rooms)))
+            info["game"] = games.Game(self._score, self._length, timed_out, *self._tracker.record())
         return self._stack.copy(), reward, game_over or life_lost, timed_out and not life_lost, info
 
     def render(self) -> Any:
@@ -132,6 +131,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     def state_dict(self) -> dict[str, Any]:
         return {
             "emulator": self.ale.cloneState(include_rng=True).serialize(),
+            "played": self.ale.getEpisodeFrameNumber() > 0,
             "random": self.np_random.bit_generator.state,
             "stack": self._stack.tobytes(),
             "held": self._held,
@@ -139,22 +139,27 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
             "between_lives": self._between_lives,
             "score": self._score,
             "length": self._length,
-            "rooms": sorted(self._rooms),
+            "rooms": self._tracker.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The emulator's state leaves out whether a frame has been played since the reset, and Q*bert can tell.
+        self.ale.reset_game()
+        if state["played"]:
+            self.ale.act(ale_py.Action.NOOP)
         self.ale.restoreState(ale_py.ALEState(state["emulator"]))
         self.np_random.bit_generator.state = state["random"]
         self._stack[:] = np.frombuffer(state["stack"], np.uint8).reshape(self._stack.shape)
         self._held, self._lives, self._between_lives = state["held"], state["lives"], state["between_lives"]
-        self._score, self._length, self._rooms = state["score"], state["length"], set(state["rooms"])
+        self._score, self._length = state["score"], state["length"]
+        self._tracker.load_state_dict(state["rooms"])
 
     def _begin_game(self) -> None:
         self._held = ale_py.Action.NOOP.value
         self._lives = self.ale.lives()
         self._between_lives = False
         self._score, self._length = 0.0, 0
-        self._rooms = set()
+        self._tracker.begin()
 
     def _emulate(self, action: int) -> float:
         ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens
@@ -178,14 +183,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._stack[:-1] = self._stack[1:]
         self._stack[-1] = self._shrink(screen)
 
-    def _visit(self) -> dict[str, Any]:
-        """Notes the current room, and returns the step's info."""
-        info = {"lives": self._lives}
-        if self._room_address is not None:
-            self.ale.getRAM(self._ram)
-            info["room"] = int(self._ram[self._room_address])
-            self._rooms.add(info["room"])
-        return info
+    def _info(self, room: int | None) -> dict[str, Any]:
+        return {"lives": self._lives} | ({} if room is None else {"room": room})
 
 
 def make_env(
@@ -194,7 +193,7 @@ def make_env(
     """One preprocessed environment, from any spelling of an Atari game, a Gymnasium id, or `module:Id`."""
     if game := games.atari_game(env_id):
         return AtariEnv(game, config, render_mode)
-    return adapter.AdaptedEnv(env_id, config.max_episode_steps, render_mode)
+    return adapter.AdaptedEnv(env_id, config.max_episode_steps, config.frame_size, render_mode)
 
 
 def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.AdaptedEnv]:
@@ -210,6 +209,11 @@ def stack_depth(env_id: str, config: EnvConfig) -> int:
 def frame_shape(env_id: str, config: EnvConfig, obs_shape: Sequence[int]) -> list[int]:
     """The shape of one of those frames."""
     return [obs_shape[0] // stack_depth(env_id, config), *obs_shape[1:]]
+
+
+def clips(env_id: str, clip_rewards: str) -> bool:
+    """What `--clip-rewards` means in this environment."""
+    return clip_rewards == "on" or (clip_rewards == "auto" and games.atari_game(env_id) is not None)
 
 
 def describe(env_id: str, config: EnvConfig) -> str:

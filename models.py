@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from atarilab.analysis import players
 from atarilab.errors import UsageError
-from atarilab.exploration.rnd import Rnd
-from atarilab.learning import encoders, layers, normalisers, q_heads
+from atarilab.exploration import catalogue, optimism
+from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.learning import distributions, encoders, layers, normalisers, q_heads
 from atarilab.learning.dense import Linear
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH, _CNN_WIDTH = 256, 448
-_RND_SLOPE = 0.2
 
 
 class PolicyOutput(NamedTuple):
     """What an actor-critic computes."""
 
-    log_probs: Tensor
-    """[T, B, A]"""
+    distribution: distributions.Distribution
+    """Over actions [T, B], or [T, B, D] if they are continuous."""
     values: Tensor
     """[T, B, K]: the game's stream, then the bonus's if there is one."""
     state: Tensor
@@ -50,6 +50,7 @@ class PpoPolicy(nn.Module):
         heads: str,
         streams: int,
         whitening: dict[str, Any] | None = None,
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         self.blueprint: dict[str, Any] = {
@@ -60,6 +61,7 @@ class PpoPolicy(nn.Module):
             "heads": heads,
             "streams": streams,
             "whitening": whitening,
+            "continuous": continuous,
         }
         self.whitener = normalisers.Whitener(**whitening) if whitening else None
         self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
@@ -76,20 +78,29 @@ class PpoPolicy(nn.Module):
             return nn.Sequential(*hidden, layers.orthogonal(Linear(width, outputs), 0.01))
 
         self.actor, self.critic = head(num_actions), head(streams)
+        self.log_std = nn.Parameter(torch.zeros(num_actions)) if continuous else None
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """obs [T, B, ...], state [B, state_size], starts [T, B] (the observation opens an episode)."""
         x = _embed(obs, self.encoder, self.whitener, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
-        return PolicyOutput(self.actor(x).float().log_softmax(-1), self.critic(x).float(), state.float())
+        return PolicyOutput(
+            distributions.read(self.actor(x).float(), self.log_std), self.critic(x).float(), state.float()
+        )
 
 
 class A3cPolicy(nn.Module):
     """The actor-critic of Mnih et al. (2016). Torch's default initialisation is the paper's: +-1 / sqrt(inputs)."""
 
     def __init__(
-        self, obs_shape: Sequence[int], num_actions: int, encoder: str, lstm: bool, whitening: dict[str, Any] | None
+        self,
+        obs_shape: Sequence[int],
+        num_actions: int,
+        encoder: str,
+        lstm: bool,
+        whitening: dict[str, Any] | None,
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         self.blueprint: dict[str, Any] = {
@@ -98,6 +109,7 @@ class A3cPolicy(nn.Module):
             "encoder": encoder,
             "lstm": lstm,
             "whitening": whitening,
+            "continuous": continuous,
         }
         self.whitener = normalisers.Whitener(**whitening) if whitening else None
         self.encoder = encoders.build(encoder, obs_shape)
@@ -105,30 +117,22 @@ class A3cPolicy(nn.Module):
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
         self.actor, self.critic = Linear(_TRUNK_WIDTH, num_actions), Linear(_TRUNK_WIDTH, 1)
+        self.log_std = nn.Parameter(torch.zeros(num_actions)) if continuous else None
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """As `PpoPolicy.forward`."""
         x = _embed(obs, self.encoder, self.whitener, self.trunk)
         if self.lstm is not None:
             x, state = self.lstm(x, state, starts)
-        return PolicyOutput(self.actor(x).log_softmax(-1), self.critic(x), state)
-
-
-def build_rnd(frame_shape: Sequence[int], encoder: str, features: int, clip: float) -> Rnd:
-    """RND's target, and a predictor that is two dense layers deeper."""
-
-    def network(depth: int) -> encoders.Network:
-        convs = encoders.build(encoder, frame_shape, _RND_SLOPE)
-        dense: list[nn.Module] = [Linear(convs.num_features, features)]
-        for _ in range(depth - 1):
-            dense += [nn.ReLU(), Linear(features, features)]
-        return layers.orthogonal(encoders.Network(convs, *dense))
-
-    return Rnd(network(1), network(3), frame_shape, clip)
+        return PolicyOutput(distributions.read(self.actor(x), self.log_std), self.critic(x), state)
 
 
 class QNetwork(nn.Module):
-    """An encoder, one or two dense streams (noisy if `sigma0` is above 0), and a head that reads their outputs."""
+    """An encoder, one or two dense streams (noisy if `sigma0` is above 0), and a head that reads their outputs.
+
+    With K `members` (bootstrapped heads: Osband et al., 2016) each has its own streams, and an estimate has K * B rows,
+    member by member. A `prior_scale` adds to each a frozen random network of the same shape (Osband et al., 2018).
+    """
 
     def __init__(
         self,
@@ -139,6 +143,8 @@ class QNetwork(nn.Module):
         dueling: bool,
         sigma0: float,
         head: dict[str, Any],
+        members: int = 1,
+        prior_scale: float = 0.0,
     ) -> None:
         super().__init__()
         self.blueprint: dict[str, Any] = {
@@ -149,7 +155,10 @@ class QNetwork(nn.Module):
             "dueling": dueling,
             "sigma0": sigma0,
             "head": head,
+            "members": members,
+            "prior_scale": prior_scale,
         }
+        self.members, self._prior_scale = members, prior_scale
         self.encoder = encoders.build(encoder, obs_shape)
         self.head = q_heads.build(self.encoder.num_features, **head)
 
@@ -162,20 +171,46 @@ class QNetwork(nn.Module):
                 dense(self.encoder.num_features, hidden), nn.ReLU(), last, nn.Unflatten(-1, (rows, -1))
             )
 
-        self.advantage = stream(num_actions)
-        self.value = stream(1) if dueling else None
+        def streams(rows: int) -> nn.Module:
+            return stream(rows) if members == 1 else layers.SideBySide(stream(rows) for _ in range(members))
+
+        self.advantage = streams(num_actions)
+        self.value = streams(1) if dueling else None
+        self.prior = None
+        if prior_scale:
+            prior = QNetwork(obs_shape, num_actions, encoder, hidden, dueling, 0.0, {"kind": "q"}, members)
+            self.prior = prior.requires_grad_(False)
 
     def forward(self, obs: Tensor) -> q_heads.Estimate:
         """obs [B, ...]."""
-        return self.estimate(self.encoder(obs))
+        return self.estimate(*self.encode(obs))
 
-    def estimate(self, features: Tensor) -> q_heads.Estimate:
-        """The rest of the pass, from the encoder's features [B, F]."""
+    def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The part of the pass that draws no noise: features [B, F], and the prior's share of Q [K * B, A]."""
+        features = layers.scale_gradient(self.encoder(obs), 1 / self.members)
+        return features, None if self.prior is None else self._prior_scale * self.prior(obs).q
+
+    def estimate(self, features: Tensor, prior: Tensor | None) -> q_heads.Estimate:
+        """The rest of the pass."""
         x, taus = self.head.embed(features)
-        outputs = self.advantage(x)  # [B, samples, A, size], where samples or size is 1
+        outputs = self.advantage(x)  # [K * B, samples, A, size], where samples or size is 1
         if self.value is not None:
             outputs = self.value(x) + outputs - outputs.mean(2, keepdim=True)
-        return self.head.estimate(outputs.transpose(1, 2).flatten(2), taus)
+        outputs = outputs.transpose(1, 2).flatten(2)
+        if taus is not None and self.members > 1:
+            taus = taus.expand(len(features), -1).repeat(self.members, 1)
+        return self.head.estimate(outputs if prior is None else outputs + prior[..., None], taus)
+
+    def by_member(self, rows: Tensor) -> Tensor:
+        """[K * B, ...] -> [K, B, ...]."""
+        return rows.unflatten(0, (self.members, -1))
+
+    @torch.no_grad()
+    def start_at(self, value: float) -> None:
+        """Sets the last biases, so that every Q-value starts near `value`."""
+        streams: Any = self.value or self.advantage
+        for stream in streams if self.members > 1 else [streams]:
+            stream[-2].bias.fill_(value)
 
     @torch.no_grad()
     def mean_sigma(self) -> float:
@@ -189,8 +224,10 @@ def place(network: layers.M, device: torch.device) -> layers.M:
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
-def load_player(checkpoint: Checkpoint, device: torch.device, with_bonus: bool = True) -> players.Player:
-    """The agent in a checkpoint, ready to play."""
+def load_player(
+    checkpoint: Checkpoint, device: torch.device, show_bonus: bool = True, allow_import: bool = False
+) -> players.Player:
+    """The agent in a checkpoint, ready to play. A user's own bonus is loaded only with `allow_import`."""
 
     def rebuild(name: str, build: Any) -> Any:
         try:
@@ -200,11 +237,23 @@ def load_player(checkpoint: Checkpoint, device: torch.device, with_bonus: bool =
             raise UsageError(f"the checkpoint's {name} does not fit models.py. Use the code that trained it.") from None
         return place(network, device).eval()
 
-    if checkpoint.algorithm == "rnd":
-        rnd = rebuild("rnd", build_rnd) if with_bonus and "rnd" in checkpoint.blueprints else None
-        return players.PolicyPlayer(rebuild("policy", PpoPolicy), device, rnd)
-    if checkpoint.algorithm == "a3c":
-        return players.PolicyPlayer(rebuild("policy", A3cPolicy), device)
-    if checkpoint.algorithm == "dqn":
-        return players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"])
-    raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")
+    config, bonus = ReplayBonusConfig.subset_of(checkpoint.config), None
+    if "bonus" in checkpoint.blueprints and (show_bonus or config.eval_optimism):
+        name = checkpoint.blueprints["bonus"]["settings"]["bonus"]
+        if allow_import or name in catalogue.BUILT_IN:
+            bonus = rebuild("bonus", catalogue.build)
+        elif config.eval_optimism:
+            raise UsageError(
+                f"this agent acts on the bonus {name!r}, which runs a file. If you trust it: --allow-import."
+            )
+    player: players.Player
+    if checkpoint.algorithm in ("rnd", "a3c"):
+        player = players.PolicyPlayer(
+            rebuild("policy", PpoPolicy if checkpoint.algorithm == "rnd" else A3cPolicy), device
+        )
+    elif checkpoint.algorithm == "dqn":
+        added = optimism.in_evaluation(config, bonus)
+        player = players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"], added)
+    else:
+        raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")
+    return players.ShowingBonus(player, bonus, device) if bonus is not None and show_bonus else player

@@ -21,8 +21,7 @@ import envs
 import models
 from atarilab.analysis import evaluation, players
 from atarilab.errors import RunError, exit_status
-from atarilab.exploration import selection
-from atarilab.learning import hogwild, optimisers, policy_losses, returns, schedules
+from atarilab.learning import hogwild, optimisers, returns, schedules
 from atarilab.learning.rollout import Observations
 from atarilab.learning.transfer import upload
 from atarilab.runs import flags, memory, metrics
@@ -50,13 +49,11 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     """Games that each worker plays side by side. Its loss is the mean over them."""
     t_max: PositiveCount = 5
     """Steps of each game in a segment. The loss is the sum over them."""
-    clip_rewards: bool = True
-    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
 
     policy: Literal["ff", "lstm"] = "ff"
     """Feed-forward, or with an LSTM of 256 cells."""
-    encoder: Literal["small", "nature"] = "small"
-    """The convolutions of the A3C paper, or of Nature DQN."""
+    encoder: Literal["small", "nature", "tiny"] = "small"
+    """The convolutions of the A3C paper, of Nature DQN, or for small images."""
     whiten_obs: bool = False
     """Standardise each pixel by its statistics under random play, instead of dividing it by 255."""
     warmup_steps: PositiveCount = 2048
@@ -90,12 +87,17 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     hang_seconds: Annotated[Positive, ADJUSTABLE] = 300.0
     """A worker that finishes no segment for this long ends the run."""
 
+    @property
+    def side_by_side(self) -> int:
+        return self.workers * self.envs_per_worker
+
 
 def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim.Optimizer]:
     """The network, on the CPU, and its optimiser."""
     frame_shape = envs.frame_shape(config.env, config, spaces.obs_shape)
     whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None
-    policy = models.A3cPolicy(spaces.obs_shape, spaces.num_actions, config.encoder, config.policy == "lstm", whitening)
+    shapes, lstm = (spaces.obs_shape, spaces.num_actions), config.policy == "lstm"
+    policy = models.A3cPolicy(*shapes, config.encoder, lstm, whitening, spaces.continuous)
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
         return policy, optimisers.Adam(weights, config.lr, config.adam_eps).allocated()
@@ -121,6 +123,7 @@ class Worker:
 
     def __init__(self, config: Config, shared: hogwild.SharedModel, pool: Pool, device: torch.device) -> None:
         self.config, self.pool, self.device = config, pool, device
+        self.clips = envs.clips(config.env, config.clip_rewards)
         self.shared, self.optimiser = build(config, pool.spaces)
         shared.attach(self.shared, self.optimiser)
         self.local = models.place(copy.deepcopy(self.shared), device)
@@ -137,13 +140,14 @@ class Worker:
         config, device, first_state = self.config, self.device, self.state
         starts, actions, rewards, games = [self.starts], [], [], []
         self.obs[0] = upload(self.pool.obs, device)
-        for t, uniform in enumerate(torch.rand(config.t_max, self.pool.num_envs)):
+        uniforms = upload(torch.rand(config.t_max, 1, self.pool.num_envs, *self.pool.spaces.action_shape), device)
+        for t, uniform in enumerate(uniforms):
             output = self.local(self.obs[t, None], self.state, self.starts[None])
-            actions.append(selection.sample(output.log_probs[0].exp().cpu(), uniform))
+            actions.append(output.distribution.sample(uniform)[0].cpu())
             steps = self.pool.step(actions[-1].numpy())
             ended = steps.terminated | steps.truncated
             self.obs[t + 1], self.state, self.starts = upload(steps.obs, device), output.state, upload(ended, device)
-            rewards.append(steps.rewards.clip(-1, 1) if config.clip_rewards else steps.rewards.copy())
+            rewards.append(steps.rewards.clip(-1, 1) if self.clips else steps.rewards.copy())
             if steps.truncated.any():
                 final = self.local(upload(steps.final_obs, device)[None], self.state, torch.zeros_like(starts[0])[None])
                 rewards[-1][steps.truncated] += config.gamma * final.values[0, :, 0].cpu().numpy()[steps.truncated]
@@ -174,12 +178,12 @@ class Worker:
 def segment_loss(config: Config, policy: models.A3cPolicy, segment: Segment) -> dict[str, Tensor]:
     """The loss ("loss/total"), summed over time and averaged over games, and the means of its parts."""
     output = policy(segment.obs, segment.first_state, segment.starts)  # its last state is dropped: that obs comes again
-    values, log_probs = output.values[..., 0], output.log_probs[:-1]
+    values, distribution = output.values[..., 0], output.distribution.first(len(segment.actions))
     discounts = config.gamma * ~segment.starts[1:]
     advantages = returns.advantages(segment.rewards, discounts, values.detach(), config.gae_lambda)
-    policy_loss = -policy_losses.log_prob(log_probs, segment.actions) * advantages
+    policy_loss = -distribution.log_prob(segment.actions) * advantages
     value_loss = (advantages + values[:-1].detach() - values[:-1]).square()
-    entropy = policy_losses.entropy(log_probs)
+    entropy = distribution.entropy()
     total = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
     parts = {"loss/policy": policy_loss, "loss/value_ext": value_loss, "policy/entropy": entropy}
     means = {name: part.detach().mean() for name, part in (parts | {"value/mean_ext": values[:-1]}).items()}
@@ -203,7 +207,7 @@ def work(link: Link, config: Config, shared: hogwild.SharedModel, first_step: in
         worker = Worker(config, shared, pool, device)
         while link.wait_for_work():
             segment = worker.play()
-            link.add(segment.actions.numel(), segment.games, worker.update(segment, link.step))
+            link.add(segment.rewards.numel(), segment.games, worker.update(segment, link.step))
 
 
 class Owner:
@@ -219,10 +223,10 @@ class Owner:
         if self.policy.whitener is not None and self.policy.whitener.count < 1:
             with Pool(self.factory, 1) as pool:
                 pool.reset(env_seeds(self.config.seed, 1, WARM_UP))
-                actions = np.random.default_rng(self.config.seed).integers(
-                    pool.num_actions, size=self.config.warmup_steps
-                )
-                for action in actions:
+                random, size = np.random.default_rng(self.config.seed), (self.config.warmup_steps, pool.num_actions)
+                for action in (
+                    random.uniform(-1, 1, size) if pool.spaces.continuous else random.integers(size[1], size=size[0])
+                ):
                     self.policy.whitener.observe(torch.from_numpy(pool.step(action).obs))
 
     @contextlib.contextmanager
@@ -261,7 +265,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     utils.Randomness(config.seed, device)
-    spaces, num_envs = probe(envs.factory(config.env, config)), config.workers * config.envs_per_worker
+    spaces, num_envs = probe(envs.factory(config.env, config)), config.side_by_side
     segments = Observations.size(config.t_max + 1, num_envs, spaces.obs_shape)
     advice = "Lower --workers, --envs-per-worker or --t-max."
     footprint = memory.require(config.workers * WORKER_BYTES + segments, "the team of workers", advice, num_envs, CPU)

@@ -19,9 +19,11 @@ from torch import Tensor
 
 import envs
 import models
-from atarilab.analysis import evaluation, players
-from atarilab.errors import UsageError, exit_status
-from atarilab.exploration import selection
+from atarilab.analysis import evaluation, maze_maps, players
+from atarilab.errors import UsageError, exit_status, note
+from atarilab.exploration import catalogue, optimism, selection
+from atarilab.exploration.off_policy import ReplayBonus
+from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.learning import graphs, optimisers, q_heads, q_losses, schedules
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
@@ -36,17 +38,13 @@ PRESETS = Path(__file__).parent / "configs" / "dqn"
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(envs.ClassicEnvConfig, EvaluationConfig):
+class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """Settings of the DQN family."""
 
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 50_000_000
     """Agent actions to train for, over all environments."""
-    checkpoint_minutes: Annotated[NonNegative, ADJUSTABLE] = 20.0
-    """Minutes between checkpoints. Each holds the whole replay, compressed."""
     num_envs: PositiveCount = 1
     """Environments played side by side. Every period below is in steps, and means the same for any number."""
-    clip_rewards: bool = True
-    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
     gamma: Fraction = 0.99
     """Discount."""
 
@@ -65,8 +63,8 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     munchausen: bool = False
     """Soft targets, with the taken action's log-probability added to the reward."""
 
-    encoder: Literal["nature", "der", "impala"] = "nature"
-    """The convolutions of Nature DQN, of data-efficient Rainbow, or Beyond The Rainbow's Impala blocks."""
+    encoder: Literal["nature", "der", "impala", "tiny"] = "nature"
+    """The convolutions of Nature DQN, data-efficient Rainbow or Beyond The Rainbow, or those for small images."""
     hidden: PositiveCount = 512
     """Hidden units of each stream."""
     sigma0: Positive = 0.5
@@ -79,8 +77,8 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     """The highest of them."""
     quantiles: PositiveCount = 64
     """Quantiles of qr, or samples in each pass of iqn."""
-    huber: Positive = 1.0
-    """Error at which the loss of q, qr and iqn turns from square to linear."""
+    huber: NonNegative = 1.0
+    """Error at which the loss of q, qr and iqn turns from square to linear. For q, 0 gives the squared error."""
     munchausen_temperature: Positive = 0.03
     """Temperature of the soft policy."""
     munchausen_scale: Fraction = 0.9
@@ -89,6 +87,17 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     """Temperature times log-probability is kept above minus this."""
     munchausen_network: Literal["target", "online"] = "target"
     """The network that gives the taken action's log-probability."""
+
+    bootstrap_heads: PositiveCount = 1
+    """Sets of streams on one encoder. Each episode follows one of them, and in evaluation they vote."""
+    prior_scale: NonNegative = 0.0
+    """Weight of the frozen random network that is added to each."""
+    monte_carlo: Fraction = 0.0
+    """The share of the target that is the game's discounted reward to the episode's end."""
+    start_bias: float = 0.0
+    """Where the Q-values start. 0 leaves the last layer as it is drawn."""
+    subtract_reward: float = 0.0
+    """Taken from every reward that is learned from, which makes Q-values near 0 optimistic."""
 
     replay_size: PositiveCount = 1_000_000
     """Steps kept, over all environments. An Atari step takes 7.1 KB."""
@@ -107,8 +116,8 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
     priority_beta_end: Fraction = 1.0
     """Their power at total_steps."""
 
-    optimiser: Literal["adam", "rmsprop"] = "adam"
-    """rmsprop is DeepMind's: centred, with epsilon inside the root."""
+    optimiser: Literal["adam", "rmsprop", "torch-rmsprop"] = "adam"
+    """rmsprop is DeepMind's: centred, with epsilon inside the root. torch-rmsprop is neither."""
     lr: Positive = 6.25e-5
     """Learning rate."""
     optimiser_eps: Positive = 1.5e-4
@@ -144,8 +153,18 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
             raise UsageError(f"--v-min {self.v_min:g} must be below --v-max {self.v_max:g}.")
         if self.learning_starts < (least := self.num_envs * self.n_step):
             raise UsageError(f"--learning-starts must be at least --num-envs x --n-step, which is {least}.")
-        if self.replay_size < (least := Replay.smallest(self.num_envs, self.frame_stack, self.n_step)):
-            raise UsageError(f"--replay-size must be at least {least} with this --num-envs and --n-step.")
+        if self.replay_size < self.smallest_replay:
+            raise UsageError(f"--replay-size must be at least {self.smallest_replay} with these settings.")
+        if self.head == "c51" and (self.prior_scale or self.start_bias):
+            raise UsageError("--prior-scale and --start-bias add to values, and c51 outputs none. Use another --head.")
+        if self.head in ("qr", "iqn") and not self.huber:
+            raise UsageError("--huber 0 is the squared error, which cannot fit quantiles. Raise it, or use --head q.")
+
+    @property
+    def smallest_replay(self) -> int:
+        """A bonus also needs its batch of new steps to stay in the replay."""
+        fresh = 0 if self.bonus == "none" else 2 * (self.bonus_batch + self.num_envs)
+        return Replay.smallest(self.num_envs, self.frame_stack, self.n_step) + fresh
 
 
 def epsilon_at(config: Config, step: int) -> float:
@@ -168,22 +187,30 @@ class Agent:
         elif config.head != "q":
             head |= {"count": config.quantiles}
         sigma0 = config.sigma0 if config.noisy else 0.0
-        network = models.QNetwork(obs_shape, num_actions, config.encoder, config.hidden, config.dueling, sigma0, head)
+        shape = obs_shape, num_actions, config.encoder, config.hidden, config.dueling, sigma0, head
+        network = models.QNetwork(*shape, config.bootstrap_heads, config.prior_scale)
+        if config.start_bias:
+            network.start_at(config.start_bias)
         self.online = models.place(network, device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.parameters = list(self.online.parameters())
+        self.parameters = [weight for weight in self.online.parameters() if weight.requires_grad]
         captured = config.cuda_graph and device.type == "cuda"
-        self.optimiser = (
-            optimisers.Adam(self.parameters, config.lr, config.optimiser_eps, capturable=captured)
-            if config.optimiser == "adam"
-            else optimisers.RMSprop(
-                self.parameters, config.lr, config.optimiser_eps, config.rmsprop_decay, centred=True
-            )
-        )
+        common = self.parameters, config.lr, config.optimiser_eps
+        self.optimiser: torch.optim.Optimizer = {
+            "adam": lambda: optimisers.Adam(*common, capturable=captured),
+            "rmsprop": lambda: optimisers.RMSprop(*common, config.rmsprop_decay, centred=True),
+            "torch-rmsprop": lambda: optimisers.TorchRMSprop(*common, config.rmsprop_decay, capturable=captured),
+        }[config.optimiser]()
+        self.blueprints, self.bonus = {"online": network.blueprint}, None
+        if config.bonus != "none":
+            frame_shape = envs.frame_shape(config.env, config, obs_shape)
+            self.blueprints["bonus"] = catalogue.blueprint(config, frame_shape, num_actions, prefer_state=False)
+            self.bonus = models.place(catalogue.build(**self.blueprints["bonus"]), device)
+        optimism.check(config, self.bonus)
         self._loss = torch.compile(q_loss) if config.compile else q_loss
         self.update: Callable[..., dict[str, Tensor]] = graphs.Captured(self._update) if captured else self._update
 
-    def _update(self, *tensors: Tensor) -> dict[str, Tensor]:
+    def _update(self, *tensors: Any) -> dict[str, Tensor]:
         """One optimiser step on the fields of a `Batch`. It never waits for the device."""
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
@@ -202,22 +229,28 @@ class Agent:
 
 
 def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
-    """Each transition's loss and priority, and the online Q-values [B, A]. Every pass draws its own noise."""
+    """Each transition's loss and priority, and the online Q-values [K * B, A]. Every pass draws its own noise."""
     config, online, target = agent.config, agent.online, agent.target
-    now = online(batch.obs)
+    now, batch = online(batch.obs), batch.for_members(online.members)
     with torch.no_grad():
-        features = target.encoder(batch.next_obs)
-        future = judge = target.estimate(features)
+        encoded = target.encode(batch.next_obs)
+        future = judge = target.estimate(*encoded)
         if config.double:
             judge = online(batch.next_obs)
         elif target.head.is_sampled:  # or the samples that flatter an action would also be its target
-            judge = target.estimate(features)
-        backup = q_losses.greedy_backup(batch.returns, batch.discounts, judge.q)
+            judge = target.estimate(*encoded)
+        next_q = judge.q if batch.optimism is None else judge.q + batch.optimism
+        backup = q_losses.greedy_backup(batch.returns, batch.discounts, next_q)
         if config.munchausen:
             q = now.q if config.munchausen_network == "online" else target(batch.obs).q
             softness = config.munchausen_temperature, config.munchausen_scale, -config.munchausen_clip
-            backup = q_losses.munchausen_backup(backup, q, batch.actions, judge.q, *softness)
-    return online.head.fit(now, batch.actions, future, backup, config.huber), now.q.detach()
+            backup = q_losses.munchausen_backup(backup, q, batch.actions, next_q, *softness)
+        if batch.optimism is not None:
+            backup = q_losses.optimistic(backup, batch.optimism)
+        if batch.outcomes is not None:
+            backup = q_losses.mixed(backup, batch.outcomes, config.monte_carlo)
+    loss, priority = online.head.fit(now, batch.actions, future, backup, config.huber)
+    return q_heads.Fit(online.by_member(loss).sum(0), online.by_member(priority).mean(0)), now.q.detach()
 
 
 class Learner:
@@ -229,14 +262,21 @@ class Learner:
         self.means = metrics.Means()
         self.action_counts = np.zeros(pool.num_actions, np.int64)
         self.updates = 0
-        replay.start(pool.reset(env_seeds(self.config.seed, pool.num_envs)))
+        self.members = self.random.integers(agent.online.members, size=pool.num_envs)  # whom each episode follows
+        self.clips = envs.clips(self.config.env, self.config.clip_rewards)
+        self.explorer = agent.bonus and ReplayBonus(agent.bonus, replay, self.config, self.clips, agent.device)
+        obs = pool.reset(env_seeds(self.config.seed, pool.num_envs))
+        replay.start(obs, self.explorer.keys(obs, np.arange(len(obs)), starts=True) if self.explorer else None)
 
     @torch.no_grad()
     def act(self, step: int) -> np.ndarray:
         """Chooses the actions, and sets the workers stepping."""
 
         def greedy() -> np.ndarray:
-            return self.agent.online(upload(self.pool.obs, self.agent.device)).q.argmax(1).cpu().numpy()
+            q = self.agent.online.by_member(self.agent.online(upload(self.pool.obs, self.agent.device)).q)
+            if self.explorer and optimism.acts(self.config):
+                q = q + self.explorer.for_acting()
+            return q.argmax(2).cpu().numpy()[self.members, np.arange(len(self.members))]
 
         shape = self.pool.num_envs, self.pool.num_actions
         actions = selection.epsilon_greedy(greedy, shape, epsilon_at(self.config, step), self.random)
@@ -256,7 +296,7 @@ class Learner:
             )
             slots = self.replay.draw(config.batch_size, self.random)
             batch = self.replay.batch(slots, beta, agent.device)
-            figures = agent.update(*batch)
+            figures = agent.update(*self.explorer.add_to(batch, slots) if self.explorer else batch)
             self.replay.prioritise(slots, priorities := figures["replay/priority"])
             self.means.add(figures | {"replay/priority": priorities.mean(), "replay/weight": batch.weights.mean()})
             self.updates += 1
@@ -264,8 +304,13 @@ class Learner:
     def store(self, actions: np.ndarray) -> list[Game]:
         """Finishes the step that `act` began, and returns the games that ended."""
         steps = self.pool.receive(self.pool.groups[0])
-        rewards = steps.rewards.clip(-1, 1) if self.config.clip_rewards else steps.rewards
-        self.replay.add(actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs)
+        rewards = (steps.rewards.clip(-1, 1) if self.clips else steps.rewards) - self.config.subtract_reward
+        keys = self.explorer.step_keys(steps) if self.explorer else ()
+        slots = self.replay.add(actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs, *keys)
+        if self.explorer:
+            self.explorer.visit(slots)
+        if (ended := steps.terminated | steps.truncated).any():
+            self.members[ended] = self.random.integers(self.agent.online.members, size=ended.sum())
         return [game for _, game in steps.games]
 
     def take_figures(self, step: int, action_names: Sequence[str]) -> dict[str, float]:
@@ -274,6 +319,7 @@ class Learner:
         self.action_counts[:] = 0
         return {
             **self.means.take(),
+            **(self.explorer.take_figures() if self.explorer else {}),
             **({"noise/sigma": self.agent.online.mean_sigma()} if self.config.noisy else {}),
             "optimiser/updates": self.updates,
             "replay/size": len(self.replay),
@@ -283,13 +329,18 @@ class Learner:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"updates": self.updates, "action_counts": self.action_counts.tolist()}
+        counts = {
+            "updates": self.updates,
+            "action_counts": self.action_counts.tolist(),
+            "members": self.members.tolist(),
+        }
         return {"random": self.random.bit_generator.state, "means": self.means.state_dict(), **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.random.bit_generator.state = state["random"]
         self.means.load_state_dict(state["means"])
         self.updates, self.action_counts[:] = state["updates"], state["action_counts"]
+        self.members[:] = state["members"]
 
 
 def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) -> tuple[Replay, str]:
@@ -304,7 +355,9 @@ def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) 
     footprint = memory.require(size, "the replay", advice, config.num_envs, device)
     alpha = config.priority_alpha if config.prioritised else 0.0
     shape = config.replay_size, config.num_envs, frame_shape, stack
-    return Replay(*shape, config.n_step, config.gamma, alpha, device), footprint
+    return Replay(
+        *shape, config.n_step, config.gamma, alpha, device, config.bonus != "none", config.monte_carlo > 0
+    ), footprint
 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
@@ -314,14 +367,18 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     random = utils.Randomness(config.seed, device)
     factory = envs.factory(config.env, config)
     spaces = probe(factory)
+    if spaces.continuous:
+        raise UsageError(f"{config.env} has continuous (Box) actions. Use train_rnd.py or train_a3c.py for those.")
+    agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
     replay, footprint = make_replay(config, spaces.obs_shape, device)
     with Pool(factory, config.num_envs, config.env_processes) as pool:
-        agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
         learner = Learner(agent, pool, replay)
         parts: dict[str, Any] = {"online": agent.online, "target": agent.target, "optimiser": agent.optimiser}
         parts |= {"learner": learner, "replay": replay, "pool": pool, "random": random}
-        with Run("dqn", config, run_dir, parts, {"online": agent.online.blueprint}, utils.device_name(device)) as run:
+        parts |= {"bonus": agent.bonus, "explorer": learner.explorer} if agent.bonus else {}
+        with Run("dqn", config, run_dir, parts, agent.blueprints, utils.device_name(device)) as run:
             run.announce(envs.describe(config.env, config), footprint)
+            warn_of_idle_settings(config)
             run.start_training()
             while run.active:
                 if not run.due(config.log_steps, config.eval_steps):
@@ -330,6 +387,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
                     games = learner.store(actions)
                     run.advance(config.num_envs, games)
                 elif not run.due(config.eval_steps) or evaluate(agent, run):
+                    if maze_maps.is_maze(config.env) and run.due(config.eval_steps or config.total_steps):
+                        maze_maps.write(run, factory, copy.deepcopy(agent.online).eval(), agent.bonus, config)
                     run.log(learner.take_figures(run.step, spaces.action_names))
                 run.save_if_due()
     return run.dir
@@ -337,8 +396,19 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
 
 def evaluate(agent: Agent, run: Run) -> bool:
     """Scores a copy of the online network, so that training cannot notice. False if the run was stopped meanwhile."""
-    player = players.QPlayer(copy.deepcopy(agent.online).eval(), agent.device, agent.config.eval_epsilon)
+    added = optimism.in_evaluation(agent.config, agent.bonus)
+    player = players.QPlayer(copy.deepcopy(agent.online).eval(), agent.device, agent.config.eval_epsilon, added)
     return evaluation.evaluate_run(run, player, envs.factory(agent.config.env, agent.config), agent.config)
+
+
+def warn_of_idle_settings(config: Config) -> None:
+    """Names settings that will have no effect."""
+    if config.total_steps <= config.learning_starts:
+        note(f"nothing will be learned: --total-steps is not above --learning-starts {config.learning_starts}.")
+    schedule = config.epsilon_start, config.epsilon_end, config.epsilon_steps
+    usual = Config.epsilon_start, Config.epsilon_end, Config.epsilon_steps
+    if config.noisy and config.epsilon_schedule == "auto" and schedule != usual:
+        note("with noisy layers no action is random. For the --epsilon flags to count, add --epsilon-schedule linear.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,24 +20,25 @@ from torch import Tensor
 import envs
 import models
 from atarilab.errors import UsageError, exit_status
-from atarilab.exploration import selection
-from atarilab.exploration.rnd import Distillation
+from atarilab.exploration import catalogue
+from atarilab.exploration.on_policy import RolloutBonus
+from atarilab.exploration.settings import BonusConfig
 from atarilab.learning import minibatches, normalisers, optimisers, policy_losses, returns, schedules
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
 from atarilab.runs import checkpoints, flags, memory, progress
 from atarilab.runs.config import RunConfig
 from atarilab.runs.run import Run
-from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
+from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Switch
 from atarilab.worlds.games import Game
-from atarilab.worlds.pool import TRAINING, WARM_UP, Pool, Steps, env_seeds, probe
+from atarilab.worlds.pool import TRAINING, WARM_UP, Pool, Spaces, Steps, env_seeds, probe
 
 PRESETS = Path(__file__).parent / "configs" / "rnd"
 STREAMS = ("ext", "int")  # the game's reward, and the bonus
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(envs.EnvConfig, RunConfig):
+class Config(BonusConfig, envs.EnvConfig, RunConfig):
     """Settings of RND-PPO."""
 
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 491_520_000
@@ -46,23 +47,19 @@ class Config(envs.EnvConfig, RunConfig):
     """Environments played side by side."""
     rollout_steps: PositiveCount = 128
     """Steps of each environment between updates."""
-    clip_rewards: bool = True
-    """Learn from game rewards clipped to [-1, 1]. Scores are always raw."""
     time_limit: Literal["bootstrap", "terminal"] = "bootstrap"
     """At the step cap, bootstrap from the last observation, or count it as death like the paper's code."""
 
     policy: Literal["cnn", "gru"] = "cnn"
     """Feed-forward or recurrent."""
-    encoder: Literal["rnd", "nature", "small"] = "rnd"
-    """The policy's convolutions: those of the paper's code, of Nature DQN, or of A3C."""
+    encoder: Literal["rnd", "nature", "small", "tiny"] = "rnd"
+    """The policy's convolutions: those of the paper's code, of Nature DQN, of A3C, or for small images."""
     heads: Literal["residual", "linear"] = "residual"
     """The paper's extra layers before the actions and the values, or none."""
     whiten_obs: bool = False
     """Whiten the policy's input as RND's is, instead of dividing it by 255. Small moving objects then stand out."""
     warmup_steps: Count = 6400
     """Random steps of each environment that start the whitening statistics, if anything is whitened."""
-    whiten_clip: Positive = 5.0
-    """Whitened pixels are clipped to plus or minus this."""
 
     epochs: PositiveCount = 4
     """Passes over each rollout."""
@@ -93,20 +90,16 @@ class Config(envs.EnvConfig, RunConfig):
     ext_weight: NonNegative = 2.0
     """Weight of the game reward's advantage."""
 
-    bonus: Literal["rnd", "none"] = "rnd"
-    """none is plain PPO: it builds no bonus networks, and has no use for the next settings."""
+    bonus: str = "rnd"
+    """rnd, noveld, simhash, cells, dora, or your own class as my_file.py:MyBonus. none is plain PPO."""
     gamma_int: Fraction = 0.99
     """Discount of the bonus, whose stream runs on across the ends of episodes."""
     int_weight: NonNegative = 1.0
     """Weight of the bonus's advantage."""
     predictor_share: Annotated[float, Range(0, 1, exclude_low=True)] = 0.25
     """Share of samples that train the predictor. The paper uses min(1, 32 / num_envs)."""
-    rnd_encoder: Literal["nature", "small"] = "nature"
-    """The convolutions of the target and the predictor."""
-    rnd_features: PositiveCount = 512
-    """Outputs of the target, and the width of the predictor."""
 
-    overlap: Annotated[Literal["auto", "on", "off"], ADJUSTABLE] = "auto"
+    overlap: Annotated[Switch, ADJUSTABLE] = "auto"
     """Step half of the games while the policy computes the other half's actions. auto: on a GPU."""
     bf16: Annotated[bool, ADJUSTABLE] = False
     """Run the policy in bfloat16, for recent GPUs. Weights, losses and the bonus stay in float32."""
@@ -115,7 +108,7 @@ class Config(envs.EnvConfig, RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        by_step = self.shuffle and self.policy == "cnn"
+        by_step = self.policy == "cnn"
         if self.num_envs * (self.rollout_steps if by_step else 1) % self.minibatches:
             what = f"--num-envs {self.num_envs}" + (f" x --rollout-steps {self.rollout_steps}" if by_step else "")
             raise UsageError(f"--minibatches {self.minibatches} does not divide {what}. Change either.")
@@ -124,38 +117,39 @@ class Config(envs.EnvConfig, RunConfig):
 class Agent:
     """The networks, the optimiser and the rollout they learn from."""
 
-    def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
-        self.config, self.device = config, device
-        self.streams = STREAMS if config.bonus == "rnd" else STREAMS[:1]
+    def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
+        self.config, self.device, obs_shape = config, device, spaces.obs_shape
+        self.streams = STREAMS[:1] if config.bonus == "none" else STREAMS
         frame_shape = envs.frame_shape(config.env, config, obs_shape)
         whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip}
         policy = models.PpoPolicy(
             obs_shape,
-            num_actions,
+            spaces.num_actions,
             config.encoder,
             config.policy == "gru",
             config.heads,
             len(self.streams),
             whitening if config.whiten_obs else None,
+            spaces.continuous,
         )
         self.policy = models.place(policy, device)
         self.parts: dict[str, checkpoints.Stateful] = {"policy": self.policy}
         self.blueprints = {"policy": policy.blueprint}
         self.parameters = list(policy.parameters())
-        self.rnd = None
-        if config.bonus == "rnd":
-            blueprint: dict[str, Any] = {"encoder": config.rnd_encoder, "features": config.rnd_features, **whitening}
-            self.rnd = models.place(models.build_rnd(**blueprint), device)
+        kept_frame = None if config.bonus == "none" else frame_shape
+        sizes = config.rollout_steps, config.num_envs, obs_shape, kept_frame, len(self.streams), policy.state_size
+        self.rollout = Rollout(*sizes, device, spaces.action_shape)
+        self.bonus = self.explorer = None
+        if config.bonus != "none":
+            choices = 0 if spaces.continuous else spaces.num_actions
+            self.blueprints["bonus"] = catalogue.blueprint(config, frame_shape, choices, prefer_state=True)
+            self.bonus = models.place(catalogue.build(**self.blueprints["bonus"]), device)
+            self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share)
             self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int).to(device)
-            self.parts |= {"rnd": self.rnd, "bonus_scaler": self.bonus_scaler}
-            self.blueprints["rnd"] = blueprint
-            self.parameters += self.rnd.predictor.parameters()
+            self.parts |= {"bonus": self.bonus, "explorer": self.explorer, "bonus_scaler": self.bonus_scaler}
+            self.parameters += self.bonus.trained_parameters()
         self.parts["optimiser"] = self.optimiser = optimisers.Adam(self.parameters, config.lr, config.adam_eps)
-        self.whiteners = [net.whitener for net in (self.policy, self.rnd) if net and net.whitener]
-        kept_frame = frame_shape if self.rnd else None
-        self.rollout = Rollout(
-            config.rollout_steps, config.num_envs, obs_shape, kept_frame, len(self.streams), policy.state_size, device
-        )
+        self.whiteners = [net.whitener for net in (self.policy, self.bonus) if net and net.whitener]
         self.loss = torch.compile(policy_loss) if config.compile else policy_loss
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> models.PolicyOutput:
@@ -182,7 +176,9 @@ class Actor:
 
     def warm_up(self) -> None:
         """One random step whose frames start the whitening statistics. After the last, all games begin afresh."""
-        steps = self.pool.step(torch.randint(self.pool.num_actions, (self.pool.num_envs,)).numpy())
+        spaces, shape = self.pool.spaces, (self.pool.num_envs, *self.pool.spaces.action_shape)
+        actions = 2 * torch.rand(shape) - 1 if spaces.continuous else torch.randint(spaces.num_actions, shape)
+        steps = self.pool.step(actions.numpy())
         for whitener in self.agent.whiteners:
             whitener.observe(upload(steps.obs, self.agent.device))
         self.warmup_left -= 1
@@ -193,7 +189,7 @@ class Actor:
     def collect(self) -> list[tuple[int, Game]]:
         """Fills the rollout. Returns the finished games, each with the steps of this rollout taken by then."""
         rollout, pool, length = self.agent.rollout, self.pool, self.config.rollout_steps
-        uniform = upload(torch.rand(length, pool.num_envs), self.agent.device)
+        uniform = upload(torch.rand(rollout.actions.shape), self.agent.device)
         rollout.obs.all[0] = upload(pool.obs, self.agent.device)
         rollout.starts[0], rollout.first_state[:] = self.starts, self.state
         rollout.final_values.zero_()
@@ -210,25 +206,26 @@ class Actor:
                 rollout.values[t, group] = output.values[0]
                 if t < length:  # the last pass is for the bootstrap value alone, and leaves the state as it is
                     self.state[group] = output.state
-                    actions = selection.sample(output.log_probs[0].exp(), uniform[t, group])
-                    pool.send(actions.cpu().numpy(), group)
-                    rollout.actions[t, group] = actions
-                    rollout.log_probs[t, group] = policy_losses.log_prob(output.log_probs[0], actions)
+                    actions = output.distribution.sample(uniform[t, None, group])
+                    pool.send(actions[0].cpu().numpy(), group)
+                    rollout.actions[t, group] = actions[0]
+                    rollout.log_probs[t, group] = output.distribution.log_prob(actions)[0]
         self.starts = rollout.starts[-1].clone()
         return games
 
     def _record(self, t: int, group: slice, steps: Steps) -> None:
-        rollout, rnd, device = self.agent.rollout, self.agent.rnd, self.agent.device
+        rollout, device = self.agent.rollout, self.agent.device
         obs, ended = upload(steps.obs, device), steps.terminated | steps.truncated
         rollout.obs.all[t + 1, group] = obs
         rollout.starts[t + 1, group] = upload(ended, device)
         rollout.rewards[t, group] = upload(steps.rewards, device)
-        if rnd and rollout.next_frames:
-            rollout.next_frames.all[t, group] = rnd.whitener.newest(obs)
+        if frames := rollout.next_frames:
+            rollout.terminated[t, group] = upload(steps.terminated, device)
+            frames.all[t, group] = obs[:, -frames.all.shape[2] :]
         for row in np.flatnonzero(ended).tolist():
             env, final = group.start + row, upload(steps.final_obs[row : row + 1], device)
-            if rnd and rollout.next_frames:
-                rollout.next_frames.all[t, env] = rnd.whitener.newest(final)[0]
+            if frames:
+                frames.all[t, env] = final[0, -frames.all.shape[2] :]
             if steps.truncated[row] and self.config.time_limit == "bootstrap":
                 going_on = torch.zeros(1, 1, dtype=torch.bool, device=device)
                 output = self.agent.forward(final[None], self.state[env, None], going_on)
@@ -250,22 +247,24 @@ class Targets(NamedTuple):
     """[T, B], both streams weighted and added."""
     returns: Tensor
     """[T, B, K]"""
-    diagnostics: dict[str, Tensor]
+    diagnostics: dict[str, Tensor | float]
 
 
 @torch.no_grad()
 def estimate(agent: Agent) -> Targets:
     """Computes the bonus, then each stream's advantages and returns."""
     config, rollout = agent.config, agent.rollout
-    figures: dict[str, Tensor] = {}
-    game_rewards = rollout.rewards.clamp(-1, 1) if config.clip_rewards else rollout.rewards
+    figures: dict[str, Tensor | float] = {}
+    game_rewards = rollout.rewards.clamp(-1, 1) if envs.clips(config.env, config.clip_rewards) else rollout.rewards
     rewards = [game_rewards + config.gamma_ext * rollout.final_values]
     discounts = [config.gamma_ext * ~rollout.starts[1:]]
-    if agent.rnd and rollout.next_frames:
-        raw = agent.rnd.bonus(rollout.next_frames)
+    if agent.bonus and agent.explorer:
+        raw = agent.explorer.rewards()
         rewards.append(bonus := agent.bonus_scaler(raw))
         discounts.append(torch.full_like(raw, config.gamma_int))  # non-episodic: game over ends nothing
-        agent.rnd.whitener.observe(rollout.obs.all[:-1].flatten(0, 1))  # the bonus uses the earlier statistics
+        if agent.bonus.whitener:
+            agent.bonus.whitener.observe(rollout.obs.all[:-1].flatten(0, 1))  # the bonus uses the earlier statistics
+        figures |= {f"bonus/{name}": value for name, value in agent.bonus.figures().items()}
         figures |= {"bonus/raw": raw.mean(), "bonus/raw_max": raw.max()}
         figures |= {"bonus/normalised": bonus.mean(), "bonus/normalised_max": bonus.max()}
     per_stream = returns.advantages(
@@ -287,9 +286,9 @@ def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, value_targets: 
     config, rollout = agent.config, agent.rollout
     state = rollout.first_state[chunk[0] % config.num_envs]
     output = agent.forward(rollout.obs.take(chunk.T).transpose(0, 1), state, rollout.starts.flatten()[chunk])
-    log_probs = policy_losses.log_prob(output.log_probs, rollout.actions.flatten()[chunk])
+    log_probs = output.distribution.log_prob(rollout.actions.flatten(0, 1)[chunk])
     ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
-    entropy = policy_losses.entropy(output.log_probs).sum()
+    entropy = output.distribution.entropy().sum()
     value_errors = (output.values - value_targets).square().sum((0, 1))  # [K]
     return {
         "loss/total": ppo.loss.sum() + config.value_weight * value_errors.sum() - config.entropy_weight * entropy,
@@ -306,9 +305,8 @@ def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | floa
     config, rollout = agent.config, agent.rollout
     lr = schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
     optimisers.set_lr(agent.optimiser, lr)
-    distillation = None
-    if agent.rnd and rollout.next_frames:
-        distillation = Distillation(agent.rnd, rollout.next_frames, config.predictor_share)
+    if agent.explorer:
+        agent.explorer.prepare()
     sums: dict[str, Any] = collections.defaultdict(float)
     for _ in range(config.epochs):
         for on_host in minibatches.plan(
@@ -324,7 +322,7 @@ def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | floa
                 (terms["loss/total"] / minibatch.numel()).backward()
                 for name, value in terms.items():
                     sums[name] += value.detach() / minibatch.numel()
-            for loss in distillation.losses(on_host) if distillation else ():
+            for loss in agent.explorer.losses(on_host) if agent.explorer else ():
                 loss.backward()
                 sums["loss/predictor"] += loss.detach()
             sums["optimiser/grad_norm"] += optimisers.clip_gradients(agent.parameters, config.max_grad_norm)
@@ -341,9 +339,9 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     random = utils.Randomness(config.seed, device)
     overlap = device.type == "cuda" if config.overlap == "auto" else config.overlap == "on"
     factory = envs.factory(config.env, config)
-    footprint = expected_memory(config, probe(factory).obs_shape, device)
+    footprint = expected_memory(config, (spaces := probe(factory)).obs_shape, device)
+    agent = Agent(config, spaces, device)
     with Pool(factory, config.num_envs, config.env_processes, overlap) as pool:
-        agent = Agent(config, pool.obs_shape, pool.num_actions, device)
         actor = Actor(agent, pool)
         parts = {**agent.parts, "actor": actor, "pool": pool, "random": random}
         with Run("rnd", config, run_dir, parts, agent.blueprints, utils.device_name(device)) as run:
@@ -375,8 +373,8 @@ def warm_up(actor: Actor, run: Run) -> None:
 def expected_memory(config: Config, obs_shape: Sequence[int], device: torch.device) -> str:
     """An estimate, in words. A run that cannot fit is refused."""
     rollout = Observations.size(config.rollout_steps + 1, config.num_envs, obs_shape)
-    if config.bonus == "rnd":
-        targets = 3 * 4 * config.rnd_features * config.rollout_steps * config.num_envs  # with their working copies
+    if config.bonus != "none":
+        targets = 3 * 4 * config.bonus_features * config.rollout_steps * config.num_envs  # with their working copies
         rollout += rollout // envs.stack_depth(config.env, config) + targets
     return memory.require(rollout, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
 

@@ -1,6 +1,11 @@
-"""Building blocks of the atarilab training scripts.
+"""Building blocks of the atarilab training scripts. Importing it registers the chain and the maze with Gymnasium.
 
-The package files import nothing, so that an emulator worker starts without loading torch.
+The package files import nothing else, so that an emulator worker starts without loading torch.
 """
 
+import gymnasium
+
 __version__ = "0.1.0"
+
+gymnasium.register("atarilab/Chain-v0", "atarilab.worlds.chain:Chain", max_episode_steps=109)
+gymnasium.register("atarilab/Maze-v0", "atarilab.worlds.maze:Maze", max_episode_steps=250)

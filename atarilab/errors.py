@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import multiprocessing
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -18,6 +19,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known words, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=3)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def note(message: str) -> None:
+    """Tells the user something that they may not expect, from the main process only."""
+    if multiprocessing.parent_process() is None:
+        print(f"Note        {message}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def trained(tmp_path_factory):
     """A run whose settings are far from the defaults."""
     protocol = {"env": "breakout", "frame_size": 42, "frame_stack": 2, "frame_skip": 3, "max_episode_steps": 10}
     sizes = {"num_envs": 1, "minibatches": 1, "rollout_steps": 16, "total_steps": 16, "warmup_steps": 4}
-    nets = {"policy": "gru", "encoder": "small", "rnd_encoder": "small", "whiten_obs": True, "threads": 1}
+    nets = {"policy": "gru", "encoder": "small", "bonus_encoder": "small", "whiten_obs": True, "threads": 1}
     return train_rnd.train(train_rnd.Config(**protocol, **sizes, **nets), tmp_path_factory.mktemp("run"))
 
 

@@ -22,8 +22,8 @@ TINY = {
     "epochs": 1,
     "minibatches": 1,
     "encoder": "small",
-    "rnd_encoder": "small",
-    "rnd_features": 16,
+    "bonus_encoder": "small",
+    "bonus_features": 16,
     "heads": "linear",
 }
 

@@ -10,7 +10,7 @@ import envs
 import train_rnd
 from support import assert_same_run, episodes, hyperparameters, latest, needs_cuda, points, same, scores, undocumented
 
-QUICK = {"threads": 1, "env_processes": 1, "device": "cpu", "heads": "linear", "rnd_features": 32}
+QUICK = {"threads": 1, "env_processes": 1, "device": "cpu", "heads": "linear", "bonus_features": 32}
 
 
 def train(folder, **settings):
@@ -32,7 +32,7 @@ def test_the_gru_solves_a_task_that_needs_memory():
 
 
 ATARI = {"env": "breakout", "num_envs": 2, "rollout_steps": 16, "minibatches": 2, "epochs": 1, "warmup_steps": 8}
-ATARI |= {"encoder": "small", "rnd_encoder": "small", "frame_size": 42, "max_episode_steps": 40}
+ATARI |= {"encoder": "small", "bonus_encoder": "small", "frame_size": 42, "max_episode_steps": 40}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_one_game_is_one_row_however_many_lives_it_has():
 
 
 BASE = {"env": "toys:Dots-v0", "num_envs": 4, "rollout_steps": 8, "total_steps": 64, "max_episode_steps": 5}
-BASE |= {"epochs": 2, "minibatches": 2, "warmup_steps": 4, "encoder": "small", "rnd_encoder": "small", "lr": 1e-2}
+BASE |= {"epochs": 2, "minibatches": 2, "warmup_steps": 4, "encoder": "small", "bonus_encoder": "small", "lr": 1e-2}
 CHANGES = {
     "env": "toys:Counter-v0",
     "seed": 2,
@@ -88,8 +88,8 @@ CHANGES = {
     "gamma_int": 0.5,
     "int_weight": 3,
     "predictor_share": 1,
-    "rnd_encoder": "nature",
-    "rnd_features": 16,
+    "bonus_encoder": "nature",
+    "bonus_features": 16,
 }
 
 

@@ -16,7 +16,7 @@ from atarilab.runs.run import Run
 from support import assert_same_run, has_logged, latest, points, refusal, same, start_script, wait_until
 
 TOY = ["--env", "toys:Counter-v0", "--num-envs", "4", "--rollout-steps", "8", "--warmup-steps", "4", "--epochs", "1"]
-TOY += ["--rnd-features", "8", "--heads", "linear", "--threads", "1", "--env-processes", "1", "--device", "cpu"]
+TOY += ["--bonus-features", "8", "--heads", "linear", "--threads", "1", "--env-processes", "1", "--device", "cpu"]
 
 
 def train(folder, steps, *more):

@@ -36,7 +36,7 @@ def play(
         while owed.any():
             if not go_on():
                 return None
-            steps = pool.step(np.where(owed > 0, player.act(obs, starts, random).actions, shard.IDLE))
+            steps = pool.step(player.act(obs, starts, random).actions, idle=owed == 0)
             obs, starts = steps.obs, steps.terminated | steps.truncated
             finished += steps.games
             for index, _ in steps.games:

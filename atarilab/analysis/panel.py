@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 
 from atarilab.analysis.players import Decision
+from atarilab.opencv import cv2
 
 HEIGHT, GAME_WIDTH, PANEL_WIDTH = 630, 640, 400
 _ATARI_SCREEN_WIDTH = 160
@@ -89,7 +89,7 @@ class Panel:
             x, y = _MARGIN + place // rows * (width + 8), top + 8 + place % rows * 18
             self._box(x, y, width, 16, _WELL)
             self._box(x, y, round(width * float(lengths[action])), 16, _BAR)
-            colour = _CHOSEN if action == decision.actions[0] else _BRIGHT
+            colour = _CHOSEN if decision.actions.ndim == 1 and action == decision.actions[0] else _BRIGHT
             self._text(self._names[action], x + 4, y + 12, colour, 0.4)
             self._text(
                 f"{values[action]:.{2 if decision.are_probabilities else 3}f}", x + width - 4, y + 12, colour, 0.4, True

@@ -1,21 +1,22 @@
 """Players: trained networks behind one interface, for watching and for scoring."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from atarilab.exploration import selection
-from atarilab.exploration.rnd import Rnd
-from atarilab.learning import transfer
+from atarilab.exploration.bonus import Bonus, States, Transitions, checked
+from atarilab.learning import distributions, transfer
 
 
 class Decision(NamedTuple):
     """B actions, and what the agent thought."""
 
     actions: np.ndarray
-    """[B]"""
+    """[B], or [B, A] if they are continuous."""
     title: str
     """What `preferences` are."""
     preferences: np.ndarray
@@ -38,36 +39,63 @@ class Player(Protocol):
 class PolicyPlayer:
     """Samples from an actor-critic, as in training."""
 
-    def __init__(self, policy: nn.Module, device: torch.device, rnd: Rnd | None = None) -> None:
-        self._policy, self._device, self._rnd = policy, device, rnd
+    def __init__(self, policy: nn.Module, device: torch.device) -> None:
+        self._policy, self._device = policy, device
         self._state = torch.empty(0)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
         if len(self._state) != len(obs):
             self._state = torch.zeros((len(obs), getattr(self._policy, "state_size", 0)), device=self._device)
-        seen = transfer.upload(obs, self._device)
-        output = self._policy(seen[None], self._state, transfer.upload(starts, self._device)[None])
-        self._state = output.state
-        probs, values = output.log_probs[0].exp().cpu(), output.values[0].cpu().numpy()
-        actions = selection.sample(probs, torch.from_numpy(random.random(len(obs))))
-        traces = dict(zip(("value of game reward", "value of bonus"), values.T, strict=False))
-        if self._rnd is not None:
-            traces["raw bonus"] = self._rnd.error(self._rnd.whitener.newest(seen)).cpu().numpy()
-        return Decision(actions.numpy(), "action probabilities", probs.numpy(), traces)
+        seen, opening = (transfer.upload(array, self._device)[None] for array in (obs, starts))
+        distribution, values, self._state = self._policy(seen, self._state, opening)
+        traces = dict(zip(("value of game reward", "value of bonus"), values[0].cpu().numpy().T, strict=False))
+        continuous = isinstance(distribution, distributions.Gaussian)
+        uniform = random.random(distribution.mean.shape if continuous else (1, len(obs)))
+        actions = distribution.sample(transfer.upload(uniform, self._device))[0].cpu().numpy()
+        if continuous:
+            return Decision(actions, "mean action", distribution.mean[0].cpu().numpy(), traces, are_probabilities=False)
+        return Decision(actions, "action probabilities", distribution.log_probs[0].exp().cpu().numpy(), traces)
 
 
 class QPlayer:
-    """Acts greedily on a Q-network in eval mode, but for a chance `epsilon`."""
+    """Acts greedily on a Q-network in eval mode, but for a chance `epsilon`. Bootstrapped heads vote."""
 
-    def __init__(self, network: Any, device: torch.device, epsilon: float) -> None:
-        self._network, self._device, self._epsilon = network, device, epsilon
+    def __init__(
+        self, network: Any, device: torch.device, epsilon: float, optimism: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._network, self._device, self._epsilon, self._optimism = network, device, epsilon, optimism
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
-        estimate = self._network(transfer.upload(obs, self._device))
-        q = estimate.q.cpu().numpy()
-        actions = selection.epsilon_greedy(lambda: q.argmax(1), q.shape, self._epsilon, random)
-        outcomes = self._network.head.outcomes(estimate, transfer.upload(actions, self._device))
-        shown = outcomes and (outcomes[0].cpu().numpy(), outcomes[1].cpu().numpy())
-        return Decision(actions, "Q-values", q, {"highest Q-value": q.max(1)}, are_probabilities=False, outcomes=shown)
+        network, seen = self._network, transfer.upload(obs, self._device)
+        estimate = network(seen)
+        each = network.by_member(estimate.q).cpu().numpy()
+        if self._optimism:
+            each = each + self._optimism(seen).cpu().numpy()
+        q = each.mean(0)
+        actions = selection.epsilon_greedy(lambda: selection.vote(each, random), q.shape, self._epsilon, random)
+        outcomes = network.head.outcomes(estimate, transfer.upload(np.tile(actions, network.members), self._device))
+        shown: Any = outcomes and tuple(network.by_member(x).transpose(0, 1).flatten(1).cpu().numpy() for x in outcomes)
+        title = "Q-values" + " with optimism" * bool(self._optimism)
+        return Decision(actions, title, q, {"highest Q-value": q.max(1)}, are_probabilities=False, outcomes=shown)
+
+
+class ShowingBonus:
+    """Adds to the traces of a player of one game the raw bonus of the step that led to each observation."""
+
+    def __init__(self, player: Player, bonus: Bonus, device: torch.device) -> None:
+        self._player, self._bonus, self._device = player, bonus, device
+        self._last: tuple[States, Tensor] | None = None
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        decision, bonus = self._player.act(obs, starts, random), self._bonus
+        frames = transfer.upload(obs[:, -bonus.setup.frame_shape[0] :].copy(), self._device)
+        keys = bonus.key(States(frames=frames, envs=list(range(len(obs))), starts=bool(starts.all())))
+        here = States(frames=frames, keys=checked(keys, len(obs), dtype=torch.long))
+        before, self._last = self._last, (here, transfer.upload(decision.actions, self._device))
+        now, actions = self._last if before is None or starts.all() else before  # the first step has none before it
+        never = torch.zeros(len(obs), dtype=torch.bool, device=self._device)
+        steps = Transitions(now=now, actions=actions, next=here, terminated=never, truncated=never, precomputed=None)
+        return decision._replace(traces=decision.traces | {"raw bonus": checked(bonus.reward(steps), len(obs)).numpy()})

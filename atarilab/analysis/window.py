@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 
-import cv2
 import numpy as np
+
+from atarilab.opencv import cv2
 
 _TITLE = "atarilab"
 _QUIT_KEYS, _PAUSE_KEY = (ord("q"), 27), ord(" ")

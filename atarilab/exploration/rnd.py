@@ -1,73 +1,82 @@
-"""Random network distillation (Burda et al., 2018): novelty is a predictor's error on a fixed random network."""
+"""Novelty as a predictor's error on a fixed random network: RND, and NovelD, which builds on it."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from atarilab.learning import minibatches, normalisers, transfer
-from atarilab.learning.rollout import Observations
+from atarilab.exploration import tables
+from atarilab.exploration.bonus import Bonus, Setup, States, Transitions
+from atarilab.learning import encoders, layers, normalisers
+from atarilab.learning.dense import Linear
 
-_PAD_TO = 32  # batch sizes are rounded up to this, because convolution libraries tune and cache per shape
-
-
-class Rnd(nn.Module):
-    """The target, the predictor, and the statistics that whiten their input: one frame [C, H, W], or a vector."""
-
-    def __init__(self, target: nn.Module, predictor: nn.Module, frame_shape: Sequence[int], clip: float) -> None:
-        super().__init__()
-        self.target = target.requires_grad_(False)
-        self.predictor = predictor
-        self.whitener = normalisers.Whitener(frame_shape, clip)
-
-    def features(self, frames: Tensor) -> Tensor:
-        """[B, ...] -> the target's outputs [B, F]."""
-        return self.target(frames, self.whitener)
-
-    def error(self, frames: Tensor, features: Tensor | None = None) -> Tensor:
-        """[B, ...] -> [B], the mean squared error: both the raw bonus and the predictor's loss."""
-        features = self.features(frames) if features is None else features
-        return (self.predictor(frames, self.whitener) - features).square().mean(1)
-
-    @torch.no_grad()
-    def bonus(self, frames: Observations) -> Tensor:
-        """The raw bonus [T, B] of a rollout's frames."""
-        steps, num_envs = frames.all.shape[:2]
-        errors = [self.error(frames.take(chunk)) for chunk in _by_env(frames)]
-        return torch.cat(errors).view(num_envs, steps).T
+_SLOPE = 0.2
 
 
-def _by_env(frames: Observations) -> tuple[Tensor, ...]:
-    """Chunks of flat indices that go through one environment's steps after another."""
-    (steps, num_envs), device = frames.all.shape[:2], frames.all.device
-    order = torch.arange(steps * num_envs, device=device).view(steps, num_envs).T.flatten()
-    return order.split(minibatches.chunk_size(device))
+class Rnd(Bonus):
+    """Random network distillation (Burda et al., 2018). Per action, each action has its own outputs."""
+
+    per: ClassVar[tuple[str, ...]] = ("state", "action")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        config, width = setup.config, setup.config.bonus_features
+        outputs = width * (setup.num_actions if setup.per_action else 1)
+
+        def network(hidden_layers: int) -> encoders.Network:
+            convs = encoders.build(config.bonus_encoder, setup.frame_shape, _SLOPE)
+            dense: list[nn.Module] = []
+            for inputs in [convs.num_features, width][:hidden_layers]:
+                dense += [Linear(inputs, width), nn.ReLU()]
+            last = Linear(width if hidden_layers else convs.num_features, outputs)
+            return layers.orthogonal(encoders.Network(convs, *dense, last))
+
+        self.target, self.predictor = network(0).requires_grad_(False), network(2)
+        self.whitener = normalisers.Whitener(setup.frame_shape, config.whiten_clip) if config.whiten_bonus else None
+
+    def reward(self, steps: Transitions) -> Tensor:
+        return self._error(steps, self.precompute(steps))
+
+    def loss(self, steps: Transitions) -> Tensor:
+        return self._error(steps, self.precompute(steps) if steps.precomputed is None else steps.precomputed)
+
+    def precompute(self, steps: Transitions) -> Tensor:
+        return self._outputs(self.target, steps)
+
+    def _error(self, steps: Transitions, targets: Tensor) -> Tensor:
+        return (self._outputs(self.predictor, steps) - targets).square().mean(1)
+
+    def _outputs(self, network: nn.Module, steps: Transitions) -> Tensor:
+        """[B, F]"""
+        if not self.setup.per_action:
+            return network(steps.next.frames, self.whitener)
+        outputs = network(steps.now.frames, self.whitener).unflatten(1, (self.setup.num_actions, -1))
+        return outputs.take_along_dim(steps.actions[:, None, None], 1)[:, 0]
 
 
-class Distillation:
-    """Trains the predictor on one rollout. The target's outputs are computed once, for all epochs."""
+class NovelD(Rnd):
+    """The rise in RND's novelty over a step, paid for an episode's first visit to a frame (Zhang et al., 2021)."""
 
-    def __init__(self, rnd: Rnd, frames: Observations, share: float) -> None:
-        self._rnd, self._frames, self._share = rnd, frames, share
-        steps, num_envs = frames.all.shape[:2]
-        with torch.no_grad():
-            features = torch.cat([rnd.features(frames.take(chunk)) for chunk in _by_env(frames)])
-        self._features = features.view(num_envs, steps, -1).transpose(0, 1).flatten(0, 1)
+    per = ("state",)
 
-    def losses(self, minibatch: Tensor) -> Iterator[Tensor]:
-        """Keeps each sample of `minibatch` (flat indices [L, M], on the host) with chance `share`.
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.seen: dict[int, set[int]] = collections.defaultdict(set)
 
-        Yields, chunk by chunk, terms that add up to the mean error of the kept samples. Only those are computed.
-        """
-        indices = minibatch.T.flatten()
-        kept = indices[torch.rand(len(indices)) < self._share]
-        if len(kept) == 0:
-            return
-        padding = -len(kept) % _PAD_TO
-        weights = torch.cat([torch.full((len(kept),), 1 / len(kept)), torch.zeros(padding)])
-        kept = torch.cat([kept, kept[-1:].expand(padding)])
-        device = self._features.device
-        size = minibatches.chunk_size(device) + _PAD_TO  # a draw just above the expected size stays in one chunk
-        kept, weights = transfer.upload(kept, device), transfer.upload(weights, device)
-        for chunk, weight in zip(kept.split(size), weights.split(size), strict=True):
-            yield (self._rnd.error(self._frames.take(chunk), self._features[chunk]) * weight).sum()
+    def key(self, states: States) -> Tensor:
+        """1 for a frame that its episode has not shown before, otherwise 0."""
+        firsts = []
+        for env, digest in zip(states.envs, tables.digests(states.frames.cpu().numpy()).tolist(), strict=True):
+            if states.starts:
+                self.seen[env].clear()
+            firsts.append(digest not in self.seen[env])
+            self.seen[env].add(digest)
+        return torch.tensor(firsts).long()
+
+    def reward(self, steps: Transitions) -> Tensor:
+        rise = self._novelty(steps.next.frames) - self.setup.config.noveld_alpha * self._novelty(steps.now.frames)
+        return rise.clamp(min=0) * steps.next.keys.to(rise.device)
+
+    def _novelty(self, frames: Tensor) -> Tensor:
+        return (self.predictor(frames, self.whitener) - self.target(frames, self.whitener)).norm(dim=1)

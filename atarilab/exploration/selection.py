@@ -17,3 +17,11 @@ def epsilon_greedy(
     """Actions [B] for `shape` (B, A), each uniform with chance `epsilon`. `greedy` is called only if one is not."""
     explores, actions = random.random(shape[0]) < epsilon, random.integers(shape[1], size=shape[0])
     return actions if explores.all() else np.where(explores, actions, greedy())
+
+
+def vote(q: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """q [K, B, A] -> [B], the action that most members rate highest. Ties between votes are broken at random."""
+    if len(q) == 1:
+        return q[0].argmax(1)
+    votes = (q.argmax(2)[..., None] == np.arange(q.shape[2])).sum(0)
+    return (votes + random.random(votes.shape)).argmax(1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
-from atarilab.errors import UsageError
+from atarilab.errors import UsageError, note
 from atarilab.learning import patches
 from atarilab.learning.dense import Linear
 from atarilab.learning.normalisers import Whitener
@@ -19,6 +19,7 @@ CONVOLUTIONS = {
     "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),  # Mnih et al. (2015)
     "small": ((16, 8, 4), (32, 4, 2)),  # Mnih et al. (2016)
     "der": ((32, 5, 5), (64, 5, 5)),  # van Hasselt et al. (2019)
+    "tiny": ((16, 3, 2), (16, 3, 2)),  # the maze of Rashid et al. (2020)
 }
 _VECTOR_FEATURES = 256
 _SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
@@ -35,7 +36,7 @@ class ConvEncoder(nn.Module):
         channels, height, width = shape
         for filters, kernel, stride in layers:
             if min(height, width) < kernel:
-                raise UsageError(f"{shape[1]}x{shape[2]} frames are too small for this encoder. Raise --frame-size.")
+                raise UsageError(f"{shape[1]}x{shape[2]} frames are too small for any encoder. Raise --frame-size.")
             self.convs.append(nn.Conv2d(channels, filters, kernel, stride))
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.num_features = channels * height * width
@@ -124,8 +125,19 @@ class Network(nn.Module):
         return self.rest(self.encoder(obs, whitener))
 
 
+def fitting(name: str, shape: Sequence[int]) -> str:
+    """`name`, or "tiny" for images that its convolutions would leave nothing of."""
+    least = 1
+    for _, kernel, stride in reversed(CONVOLUTIONS.get(name, ())):
+        least = (least - 1) * stride + kernel
+    return "tiny" if len(shape) == 3 and min(shape[1:]) < least else name
+
+
 def build(name: str, shape: Sequence[int], slope: float = 0.0) -> Encoder:
-    """The encoder `name` for images, or a dense one for vectors."""
+    """The encoder `fitting(name, shape)` for images, or a dense one for vectors."""
     if len(shape) == 1:
         return VectorEncoder(shape[0], slope)
+    if fitting(name, shape) != name:
+        note(f"{shape[1]}x{shape[2]} frames are too small for the {name} encoder, so the tiny one is used.")
+        name = "tiny"
     return ImpalaEncoder(shape) if name == "impala" else ConvEncoder(shape, CONVOLUTIONS[name], slope)

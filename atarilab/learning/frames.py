@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import cv2
 import numpy as np
 import torch
 import zstandard
 from torch import Tensor
 
 from atarilab.learning import transfer
+from atarilab.opencv import cv2
 
 _BYTES_PER_CHUNK = 2**25
 
@@ -34,6 +34,10 @@ class Frames:
             self._slots.numpy()[slots] = frames
         else:
             self._slots[transfer.upload(slots, self._slots.device)] = transfer.upload(frames, self._slots.device)
+
+    def get(self, slots: np.ndarray) -> Tensor:
+        """Slots [B] -> frames [B, ...]."""
+        return self._slots[transfer.upload(slots, self._slots.device)]
 
     def stacks(self, slots: np.ndarray) -> Tensor:
         """Slots [B, S] -> observations [B, S * C, ...]."""

@@ -14,10 +14,10 @@ class Captured:
     def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
         self._function, self._calls = function, 0
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self._inputs: list[Tensor] = []
+        self._inputs: list[Tensor | None] = []
         self._outputs: dict[str, Tensor] = {}
 
-    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]:
+    def __call__(self, *inputs: Tensor | None) -> dict[str, Tensor]:
         self._calls += 1
         if self._calls <= _EAGER_CALLS:
             torch.cuda.synchronize()
@@ -26,10 +26,11 @@ class Captured:
             torch.cuda.synchronize()
             return outputs
         if not self._inputs:
-            self._inputs = [tensor.clone() for tensor in inputs]
+            self._inputs = [None if tensor is None else tensor.clone() for tensor in inputs]
             with torch.cuda.graph(self._graph, stream=self._stream):  # records the work without doing it
                 self._outputs = self._function(*self._inputs)
         for static, tensor in zip(self._inputs, inputs, strict=True):
-            static.copy_(tensor)
+            if static is not None and tensor is not None:
+                static.copy_(tensor)
         self._graph.replay()
         return dict(self._outputs)

@@ -31,6 +31,18 @@ class Residual(nn.Module):
         return x + self.linear(x).relu()
 
 
+class SideBySide(nn.ModuleList):
+    """Gives one input [B, ...] to each of K modules. The outputs follow one another: [K * B, ...]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([module(x) for module in self])
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """`x`, through which `factor` times the gradient flows."""
+    return x if factor == 1 or not x.requires_grad else x.detach() + factor * (x - x.detach())
+
+
 class GRU(nn.Module):
     """The GRU of Cho et al. (2014): the reset gate multiplies the state before the matrix, unlike torch's."""
 

@@ -59,6 +59,20 @@ class RMSprop(_KeepsSettings):
             weight.addcmul_(weight.grad, scale, value=-group["lr"])
 
 
+class TorchRMSprop(_KeepsSettings, torch.optim.RMSprop):
+    """Torch's RMSprop with its defaults, as OPIQ uses it: not centred, and with epsilon outside the root."""
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        lr: float,
+        eps: float = 1e-8,
+        decay: float = 0.99,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(parameters, lr=lr, eps=eps, alpha=decay, foreach=True, capturable=capturable)
+
+
 def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:
     """Sets the learning rate of every group."""
     for group in optimiser.param_groups:

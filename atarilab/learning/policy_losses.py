@@ -16,16 +16,6 @@ class PpoTerms(NamedTuple):
     """1 where the probability ratio is outside the clip range."""
 
 
-def log_prob(log_probs: Tensor, actions: Tensor) -> Tensor:
-    """[..., A] and [...] -> [...]."""
-    return log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-
-
-def entropy(log_probs: Tensor) -> Tensor:
-    """[..., A] -> [...], in nats."""
-    return -(log_probs.exp() * log_probs).sum(-1)
-
-
 def ppo(new_log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float) -> PpoTerms:
     """The clipped surrogate objective of Schulman et al. (2017), negated."""
     assert new_log_probs.shape == old_log_probs.shape == advantages.shape

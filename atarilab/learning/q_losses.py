@@ -34,8 +34,20 @@ def munchausen_backup(
     return Backup(reward, backup.discount, log_policy.exp())
 
 
+def optimistic(backup: Backup, optimism: Tensor) -> Backup:
+    """Adds `optimism` [B, A] to the next state's values (Rashid et al., 2020)."""
+    return backup._replace(reward=backup.reward + backup.discount * (backup.policy * optimism).sum(1))
+
+
+def mixed(backup: Backup, outcomes: Tensor, share: float) -> Backup:
+    """Mixed Monte Carlo: gives the returns that truly followed a `share` in the target (Bellemare et al., 2016)."""
+    return Backup(backup.reward.lerp(outcomes, share), (1 - share) * backup.discount, backup.policy)
+
+
 def huber(errors: Tensor, threshold: float) -> Tensor:
-    """Half the square up to `threshold`, and linear beyond."""
+    """Half the square up to `threshold`, and linear beyond. With a threshold of 0, the whole square."""
+    if not threshold:
+        return errors.square()
     return F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=threshold)
 
 

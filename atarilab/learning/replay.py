@@ -7,6 +7,7 @@ A slot can be drawn if its weight in the tree is above 0: from when its n-step w
 frame of its stack is overwritten. The bookkeeping is on the host; the frames can be on any device.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from atarilab.learning.frames import Frames
 from atarilab.learning.sum_tree import SumTree
 
 _GOES_ON, _TERMINAL, _TIME_LIMIT = range(3)
-_COLUMNS = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
+_COLUMNS: dict[str, Any] = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
+_COLUMNS |= {"keys": np.int64, "outcomes": np.float32}
 _TREE_BYTES = 9  # a float64 leaf, and its share of the padding and the upper levels
 _LEAST_PRIORITY = 1e-6
 
@@ -36,10 +38,35 @@ class Batch(NamedTuple):
     next_obs: Tensor
     weights: Tensor
     """Importance weights, the largest of which is 1."""
+    outcomes: Tensor | None = None
+    """The discounted sum of the rewards to the episode's end, or 0 until it has ended."""
+    optimism: Tensor | None = None
+    """[B, A] What to add to the next observation's Q-values."""
+
+    def for_members(self, count: int) -> "Batch":
+        """With all but the observations and weights repeated, to match the rows of `count` bootstrapped heads."""
+        names = ("actions", "returns", "discounts", "outcomes", "optimism") if count > 1 else ()
+        return self._replace(
+            **{n: torch.cat([getattr(self, n)] * count) for n in names if getattr(self, n) is not None}
+        )
+
+
+class Window(NamedTuple):
+    """The m <= n steps of B transitions."""
+
+    slots: np.ndarray
+    """[B, n] Past m, the first is repeated."""
+    powers: np.ndarray
+    """[B, n] gamma ** k, and 0 past m."""
+    discounts: np.ndarray
+    next_slots: np.ndarray
 
 
 class Replay:
-    """Keeps about the last `capacity` steps. Items are drawn in proportion to priority ** alpha; 0 is uniform."""
+    """Keeps about the last `capacity` steps. Items are drawn in proportion to priority ** alpha; 0 is uniform.
+
+    With `keep_last`, a terminal's last frame is kept as a time limit's is. With `outcomes`, batches have them.
+    """
 
     def __init__(
         self,
@@ -51,10 +78,13 @@ class Replay:
         gamma: float,
         alpha: float,
         frames_device: torch.device,
+        keep_last: bool = False,
+        outcomes: bool = False,
     ) -> None:
         assert capacity >= self.smallest(num_envs, stack, n_step)
         self._length, self._stack, self._alpha = capacity // num_envs, stack, alpha
         self._channels, self._window = frame_shape[0], np.arange(n_step)
+        self._gamma, self._keep_last, self._with_outcomes = gamma, keep_last, outcomes
         self._powers = gamma ** np.arange(n_step + 1)
         size = self._length * num_envs
         self._frames, self._tree = Frames(size, frame_shape, frames_device), SumTree(size)
@@ -78,9 +108,9 @@ class Replay:
         """Slots in use."""
         return int(np.minimum(self._written, self._length).sum())
 
-    def start(self, obs: np.ndarray) -> None:
-        """Stores the first observations [B, ...]."""
-        self._push(np.ones(len(obs), bool), obs, np.zeros(len(obs), int))
+    def start(self, obs: np.ndarray, keys: np.ndarray | None = None) -> None:
+        """Stores the first observations [B, ...], and a bonus's keys for them."""
+        self._push(np.ones(len(obs), bool), obs, np.zeros(len(obs), int), keys)
 
     def add(
         self,
@@ -90,20 +120,25 @@ class Replay:
         truncated: np.ndarray,
         obs: np.ndarray,
         final_obs: np.ndarray,
-    ) -> None:
-        """Stores one step of every environment. The arguments are as in the pool's `Steps`."""
+        keys: np.ndarray | None = None,
+        final_keys: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Stores one step of every environment, given as in the pool's `Steps`, and returns their slots."""
         if not np.isfinite(rewards).all():
             raise FloatingPointError("the environment gave a reward that is not finite")
         self._read_priorities()
-        slots, ended = self._firsts + (self._written - 1) % self._length, terminated | truncated
+        slots, ended = self.newest(), terminated | truncated
         self._columns["actions"][slots], self._columns["rewards"][slots] = actions, rewards
         self._columns["endings"][slots] = np.where(terminated, _TERMINAL, truncated * _TIME_LIMIT)
         ages, back = self._columns["ages"][slots], self._window
         completed = (back <= ages[:, None]) & (ended[:, None] | (back == back[-1]))
         self._tree.set(self._shift(slots[:, None], -back)[completed], self._top_weight)
-        if (cut := truncated & ~terminated).any():
-            self._push(cut, final_obs, ages + 1)
-        self._push(np.ones_like(ended), obs, np.where(ended, 0, ages + 1))
+        for slot in slots[ended] if self._with_outcomes else ():
+            self._fill_outcomes(slot)
+        if (cut := ended if self._keep_last else truncated & ~terminated).any():
+            self._push(cut, final_obs, ages + 1, final_keys)
+        self._push(np.ones_like(ended), obs, np.where(ended, 0, ages + 1), keys)
+        return slots
 
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """The slots of one batch. With priorities, one comes from each of `count` equal slices of the total."""
@@ -111,24 +146,54 @@ class Replay:
         shares = random.random(count)
         return self._tree.find((np.arange(count) + shares) / count if self._alpha else shares)
 
-    def batch(self, slots: np.ndarray, beta: float, device: torch.device) -> Batch:
-        """The transitions that start at `slots`, with importance weights to the power `beta`."""
+    def window(self, slots: np.ndarray) -> Window:
+        """The steps of the transitions that start at `slots`."""
         window = self._shift(slots[:, None], self._window)  # [B, n]
         endings = self._columns["endings"][window]
         ends = endings != _GOES_ON
         lengths = np.where(ends.any(1), ends.argmax(1) + 1, len(self._window))
-        terminal = endings[np.arange(len(slots)), lengths - 1] == _TERMINAL
-        returns = (self._columns["rewards"][window] * (self._window < lengths[:, None])) @ self._powers[:-1]
-        weights = self._tree.weights[slots]
-        figures = np.stack([returns, self._powers[lengths] * ~terminal, (weights.min() / weights) ** beta])
-        newest = np.concatenate([slots, self._shift(slots, lengths - terminal)])  # nothing follows a terminal
+        terminal, inside = endings[np.arange(len(slots)), lengths - 1] == _TERMINAL, self._window < lengths[:, None]
+        next_slots = self._shift(slots, lengths - terminal)  # nothing follows a terminal
+        steps = np.where(inside, window, slots[:, None])
+        return Window(steps, self._powers[:-1] * inside, self._powers[lengths] * ~terminal, next_slots)
+
+    def batch(self, slots: np.ndarray, beta: float, device: torch.device) -> Batch:
+        """The transitions that start at `slots`, with importance weights to the power `beta`."""
+        window, weights = self.window(slots), self._tree.weights[slots]
+        returns = (self._columns["rewards"][window.slots] * window.powers).sum(1)
+        figures = returns, window.discounts, (weights.min() / weights) ** beta, self._columns["outcomes"][slots]
+        newest = np.concatenate([slots, window.next_slots])
         back = np.arange(self._stack)[::-1]
         stacked = self._shift(newest[:, None], -back)
         stacked[back > self._columns["ages"][newest, None]] = self._frames.blank
         obs, next_obs = transfer.upload(self._frames.stacks(stacked), device).chunk(2)
-        actions = transfer.upload(self._columns["actions"][slots].astype(np.int64), device)
-        on_device = transfer.upload(figures.astype(np.float32), device)
-        return Batch(obs, actions, on_device[0], on_device[1], next_obs, on_device[2])
+        actions, on_device = (transfer.upload(x, device) for x in (self.actions(slots), np.array(figures, np.float32)))
+        outcomes = on_device[3] if self._with_outcomes else None
+        return Batch(obs, actions, on_device[0], on_device[1], next_obs, on_device[2], outcomes)
+
+    def newest(self) -> np.ndarray:
+        """The slots of the current observations."""
+        return self._firsts + (self._written - 1) % self._length
+
+    def following(self, slots: np.ndarray) -> np.ndarray:
+        """The slots of the observations that these steps led to. For terminals, this needs `keep_last`."""
+        return self._shift(slots, 1)
+
+    def frames(self, slots: np.ndarray) -> Tensor:
+        """[B, ...] Each observation's newest frame."""
+        return self._frames.get(slots)
+
+    def keys(self, slots: np.ndarray) -> np.ndarray:
+        """[B]"""
+        return self._columns["keys"][slots]
+
+    def actions(self, slots: np.ndarray) -> np.ndarray:
+        """[B]"""
+        return self._columns["actions"][slots].astype(np.int64)
+
+    def endings(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each step was terminal, and whether it met a time limit."""
+        return self._columns["endings"][slots] == _TERMINAL, self._columns["endings"][slots] == _TIME_LIMIT
 
     def prioritise(self, slots: np.ndarray, priorities: Tensor) -> None:
         """Sets the priorities of the batch drawn last. They are read when next needed, so a GPU is not waited for."""
@@ -159,17 +224,23 @@ class Replay:
     def _used(self) -> np.ndarray:
         return (np.arange(self._length) < self._written[:, None]).reshape(-1)
 
-    def _shift(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def _shift(self, slots: np.ndarray, offsets: np.ndarray | int) -> np.ndarray:
         """The slots `offsets` steps later in the same rings."""
         place = slots % self._length
         return slots - place + (place + offsets) % self._length
 
-    def _push(self, envs: np.ndarray, obs: np.ndarray, ages: np.ndarray) -> None:
+    def _fill_outcomes(self, last: np.ndarray) -> None:
+        backwards = self._shift(last, -np.arange(min(self._columns["ages"][last] + 1, self._length)))
+        rewards = self._columns["rewards"][backwards].tolist()
+        self._columns["outcomes"][backwards] = list(itertools.accumulate(rewards, lambda g, r: r + self._gamma * g))
+
+    def _push(self, envs: np.ndarray, obs: np.ndarray, ages: np.ndarray, keys: np.ndarray | None) -> None:
         """Gives the environments in the mask `envs` their next slot. An age counts steps since the episode began."""
         slots = (self._firsts + self._written % self._length)[envs]
         self._written += envs
         self._frames.put(slots, obs[envs, -self._channels :])
-        self._columns["ages"][slots] = ages[envs]
+        self._columns["ages"][slots], self._columns["outcomes"][slots] = ages[envs], 0
+        self._columns["keys"][slots] = 0 if keys is None else keys[envs]
         if self._written.max() + self._stack > self._length:
             self._tree.set(self._shift(slots[:, None], np.arange(self._stack)).reshape(-1), 0.0)
 

@@ -42,14 +42,18 @@ class Rollout:
         streams: int,
         state_size: int,
         device: torch.device,
+        action_shape: Sequence[int] = (),
     ) -> None:
         self.obs = Observations(steps + 1, num_envs, obs_shape, device)
         self.starts = torch.zeros(steps + 1, num_envs, dtype=torch.bool, device=device)
         """[T + 1, B] The observation opens an episode."""
         self.values = torch.zeros(steps + 1, num_envs, streams, device=device)
-        self.actions = torch.zeros(steps, num_envs, dtype=torch.long, device=device)
+        self.actions = torch.zeros(
+            steps, num_envs, *action_shape, dtype=None if action_shape else torch.long, device=device
+        )
         self.log_probs = torch.zeros(steps, num_envs, device=device)
         self.rewards = torch.zeros(steps, num_envs, device=device)
+        self.terminated = torch.zeros(steps, num_envs, dtype=torch.bool, device=device)
         self.final_values = torch.zeros(steps, num_envs, device=device)
         """[T, B] The value of the true last observation where a time limit is bootstrapped, and 0 elsewhere."""
         self.first_state = torch.zeros(num_envs, state_size, device=device)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from atarilab.errors import UsageError, suggest
-from atarilab.runs.settings import ADJUSTABLE, Count, NonNegative, PositiveCount, Settings
+from atarilab.runs.settings import ADJUSTABLE, Count, NonNegative, PositiveCount, Range, Settings, Switch
 from atarilab.worlds import games
 
 
@@ -20,6 +20,8 @@ class RunConfig(Settings):
     """Seeds the networks, the sampling and every environment."""
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 10_000_000
     """Agent actions to train for, counted over all environments."""
+    clip_rewards: Switch = "auto"
+    """Learn from rewards clipped to [-1, 1]. auto: in Atari games only. Scores are always raw."""
     init_from: str = ""
     """A checkpoint or run folder whose weights this new run starts from."""
     device: Annotated[str, ADJUSTABLE] = "auto"
@@ -28,7 +30,7 @@ class RunConfig(Settings):
     """Save and stop after this many minutes; --resume goes on. 0 means no limit."""
     checkpoint_minutes: Annotated[NonNegative, ADJUSTABLE] = 5.0
     """Minutes between checkpoints."""
-    threads: Annotated[Count, ADJUSTABLE] = 0
+    threads: Annotated[int, Range(0, 4096), ADJUSTABLE] = 0
     """Threads for the networks. 0 means one per core."""
     env_processes: Annotated[Count, ADJUSTABLE] = 0
     """Processes that step games, this one included. 0 means one per core. It never changes results."""
@@ -36,6 +38,11 @@ class RunConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "env", games.atari_game(self.env) or self.env)
+
+    @property
+    def side_by_side(self) -> int:
+        """How many games are played at once."""
+        return getattr(self, "num_envs", 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +69,18 @@ def find_preset(name: str, presets: Path) -> Path:
     raise UsageError(
         f"--config {name} is neither a file nor a preset.{suggest(name, known)} The presets are {', '.join(known)}."
     )
+
+
+def read_preset(name: str, presets: Path, _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The settings that `--config name` means. A file's `extends` names a preset, or a file beside it, to build on."""
+    path = find_preset(name, presets)
+    if path.resolve() in _seen:
+        raise UsageError(f"{path} extends itself. Remove one `extends`.")
+    values = read_toml(path)
+    if (base := values.pop("extends", None)) is None:
+        return values
+    beside = path.parent / str(base)
+    return read_preset(str(beside if beside.is_file() else base), presets, (*_seen, path.resolve())) | values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

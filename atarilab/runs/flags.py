@@ -106,7 +106,7 @@ def parse_trainer(
             raise UsageError(f"no {algorithm} run to resume in {run_dir or folder.RUNS}. Drop --resume to start one.")
         values |= folder.saved_settings(run_dir, algorithm)
     if chosen.config is not None:
-        values |= config_files.read_toml(config_files.find_preset(chosen.config, presets))
+        values |= config_files.read_preset(chosen.config, presets)
     names = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
     config = parse(cls.from_values(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
     if run_dir is not None:

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from atarilab.opencv import cv2
 from atarilab.worlds.games import Game
 
 SCORE_WINDOW = 100
@@ -117,6 +119,11 @@ class Logs:
         for name, value in point.items():
             self.tensorboard.add_scalar(name, value, step)
         self._flush()
+
+    def write_image(self, name: str, png: bytes, step: int) -> None:
+        """A picture, for TensorBoard."""
+        pixels: Any = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)
+        self.tensorboard.add_image(name, np.flip(pixels, 2), step, dataformats="HWC")
 
     def _flush(self) -> None:
         self.tensorboard.flush()

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from atarilab import launcher
-from atarilab.errors import RunError, UsageError
-from atarilab.runs import checkpoints, folder, metrics, progress, signals
+from atarilab.errors import RunError, UsageError, note
+from atarilab.runs import atlas, checkpoints, folder, metrics, progress, signals
 from atarilab.runs.config import RunConfig
 from atarilab.worlds.games import Game
 
@@ -22,8 +22,8 @@ from atarilab.worlds.games import Game
 class Run:
     """Owns the run folder. Entering it restores `parts` if the folder holds a checkpoint.
 
-    `parts` is everything stateful, by name. Those named in `blueprints` are the networks: they alone go into the
-    best checkpoint, and they alone are taken from `--init-from`.
+    `parts` is everything stateful, by name. Those named in `blueprints` are the networks, the agent's first:
+    they alone go into the best checkpoint, and they alone are taken from `--init-from`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Run:
         self.algorithm, self.config, self.blueprints = algorithm, config, blueprints
         self.parts = {**parts, "run": self}
         self.step = 0
-        self.scoreboard = metrics.Scoreboard()
+        self.scoreboard, self.atlas = metrics.Scoreboard(), atlas.Atlas()
         self._requested_dir, self._device_name = run_dir, device_name
         self._best = -math.inf
         self._logged_step = self._games_at_last_point = 0
@@ -162,8 +162,9 @@ class Run:
         """Records finished games, each with the step at which it ended."""
         games = list(games)
         self.logs.write_games(games, self.seconds)
-        for _, game in games:
+        for step, game in games:
             self.scoreboard.add(game)
+            self.atlas.add(step, game, self.config.side_by_side)
 
     def log(self, figures: Mapping[str, float | torch.Tensor]) -> None:
         """Writes a log point at the current step. A figure that is not finite ends the run.
@@ -177,7 +178,7 @@ class Run:
         now = time.monotonic()
         speed = (self.step - self._last_point[0]) / max(now - self._last_point[1], 1e-9)
         self._last_point = (self.step, now)
-        scores = self.scoreboard.metrics()
+        scores = self.scoreboard.metrics() | self.atlas.metrics()
         self.logs.write_point(self.step, self.seconds, {"steps_per_s": round(speed, 1), **scores, **values})
         self._logged_step, self._evaluation = self.step, {}
         if self.scoreboard.games > self._games_at_last_point and not getattr(self.config, "eval_steps", 0):
@@ -210,12 +211,14 @@ class Run:
             "log_sizes": self._log_sizes,
             "last_point": [self._logged_step, self._games_at_last_point],
             "scoreboard": self.scoreboard.state_dict(),
+            "atlas": self.atlas.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seconds, self._best, self._log_sizes = state["seconds"], state["best"], state["log_sizes"]
         self._logged_step, self._games_at_last_point = state["last_point"]
         self.scoreboard.load_state_dict(state["scoreboard"])
+        self.atlas.load_state_dict(state["atlas"])
 
     def _show(self, activity: str = "") -> None:
         self._shown_at = time.monotonic()
@@ -264,7 +267,7 @@ class Run:
     def _load_weights(self, source: Path) -> None:
         checkpoint, path = checkpoints.locate(source)
         shared = [name for name in self.blueprints if name in checkpoint.blueprints]
-        if not shared:
+        if shared[:1] != list(self.blueprints)[:1]:
             raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
         for name in shared:
             theirs = checkpoint.blueprints[name]
@@ -273,6 +276,9 @@ class Run:
                 for key, value in self.blueprints[name].items()
                 if theirs.get(key) != value
             ]
-            if differences:
+            if not differences:
+                self.parts[name].load_state_dict(checkpoint.parts[name])
+            elif name == shared[0]:
                 raise UsageError(f"--init-from: the {name} differs ({'; '.join(differences)}). Use the same settings.")
-            self.parts[name].load_state_dict(checkpoint.parts[name])
+            else:
+                note(f"--init-from: the {name} has other settings there, so it starts afresh.")

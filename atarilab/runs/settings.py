@@ -34,6 +34,9 @@ NonNegative = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(0, exclude_low=True)]
 Fraction = Annotated[float, Range(0, 1)]
 
+Switch = Literal["auto", "on", "off"]
+
+_LARGEST_FLOAT32 = 3.4e38
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9}
 
 
@@ -66,6 +69,8 @@ def _fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
 
 def _convert(value: object, kind: Any) -> Any:
     if typing.get_origin(kind) is Literal:
+        if isinstance(value, bool) and "on" in typing.get_args(kind):
+            return "on" if value else "off"
         if value not in typing.get_args(kind):
             raise ValueError(f"{value!r} is not one of {', '.join(typing.get_args(kind))}")
         return value
@@ -76,7 +81,7 @@ def _convert(value: object, kind: Any) -> Any:
             number = float(str(value))
         except ValueError:
             number = math.nan
-        if not math.isfinite(number):
+        if not abs(number) <= _LARGEST_FLOAT32:
             raise ValueError(f"{value!r} is not a finite number")
         return number
     if not isinstance(value, kind):

@@ -1,5 +1,7 @@
 """Gives any Gymnasium environment the interface of the Atari one: arrays, whole-game records, saved state."""
 
+import importlib
+import importlib.util
 import sys
 import warnings
 from collections.abc import Mapping
@@ -8,23 +10,20 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from atarilab.errors import UsageError, suggest
-from atarilab.worlds import games
-
-_SMALLEST_IMAGE = 44  # below this the convolutional encoders have no output, so the pixels are used as a vector
-
-
-def _is_image(space: spaces.Space[Any]) -> bool:
-    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
-        return False
-    return min(space.shape[:2]) >= _SMALLEST_IMAGE and space.shape[2:] in ((), (1,), (3,), (4,))
+from atarilab.worlds import conversion, games
 
 
 def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+    if ":" in env_id and not all(part.isidentifier() for part in env_id.partition(":")[0].split(".")):
+        raise UsageError(f"--env {env_id}: before the colon, give a module's name, such as my_game, not a path.")
     if ":" in env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # where a user's own module is
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        if importlib.util.find_spec("minigrid") is None:
+            raise UsageError(f"--env {env_id} needs MiniGrid: pip install minigrid")
+        importlib.import_module("minigrid")
     try:
         return gymnasium.make(env_id, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
@@ -38,12 +37,12 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
 
 
 class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
-    """Images become uint8 [channels, height, width], and every other observation a float32 vector.
+    """Observations and actions are converted as `conversion` says. An `info["state_id"]` goes into the game's trail.
 
     A checkpoint cannot hold a foreign object, so the state is the episode's seed and actions, which are replayed.
     """
 
-    def __init__(self, env_id: str, max_episode_steps: int, render_mode: str | None = None) -> None:
+    def __init__(self, env_id: str, max_episode_steps: int, frame_size: int, render_mode: str | None = None) -> None:
         self._env = _make(env_id, None)
         if render_mode:
             if "rgb_array" not in self._env.metadata.get("render_modes", ()):
@@ -52,49 +51,45 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
             self._env = _make(env_id, "rgb_array")
         self._id, self._max_steps = env_id, max_episode_steps
         self.metadata, self.render_mode = self._env.metadata, render_mode
-        observations, actions = self._env.observation_space, self._env.action_space
-        if not isinstance(actions, spaces.Discrete):
-            raise UsageError(f"{env_id} has {type(actions).__name__} actions. Only Discrete actions are supported.")
-        self._first_action = int(actions.start)
-        self.action_space = spaces.Discrete(int(actions.n))
-        self.action_names = [str(action) for action in range(actions.n)]
-        self._images = _is_image(observations)
-        if self._images:
-            self.observation_space = spaces.Box(0, 255, self._observe(observations.sample()).shape, np.uint8)
-        else:
-            try:
-                size = spaces.flatdim(observations)
-            except (NotImplementedError, ValueError):
-                raise UsageError(f"{env_id} has observations {observations}. Wrap it to give an array.") from None
-            self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size)
+        self._effect = conversion.Effector(env_id, self._env.action_space)
+        self.observation_space, self.action_space = self.observe.space, self._effect.space
+        self.action_names = self._effect.names
         self._seed, self._score = 0, 0.0
-        self._actions: list[int] = []
+        self._actions: list[Any] = []
+        self._places: list[int] = []
         self._last = np.zeros(0)
 
-    def _observe(self, observation: Any) -> np.ndarray:
-        if self._images:
-            self._last = np.atleast_3d(observation).transpose(2, 0, 1).copy()
-        else:
-            self._last = np.array(spaces.flatten(self._env.observation_space, observation), np.float32)
+    def _see(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
+        if "state_id" in info:
+            self._places.append(int(info["state_id"]))
+        self._last = self.observe(observation)
         return self._last
 
     def _begin(self, seed: int) -> np.ndarray:
-        self._seed, self._score, self._actions = seed, 0.0, []
-        return self._observe(self._env.reset(seed=seed)[0])
+        self._seed, self._score, self._actions, self._places = seed, 0.0, [], []
+        return self._see(*self._env.reset(seed=seed))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         return self._begin(int(self.np_random.integers(2**31))), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._env.step(self._first_action + int(action))
-        self._actions.append(int(action))
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._actions.append(np.asarray(action).tolist())
+        observation, reward, terminated, truncated, info = self._env.step(self._effect(self._actions[-1]))
+        obs = self._see(observation, info)
         self._score += float(reward)
         truncated = not terminated and (truncated or len(self._actions) == self._max_steps)
         info = {key: value for key, value in info.items() if key != "game"}
         if terminated or truncated:
-            info["game"] = games.Game(self._score, len(self._actions), bool(truncated))
-        return self._observe(observation), float(reward), bool(terminated), bool(truncated), info
+            info["game"] = games.Game(self._score, len(self._actions), bool(truncated), trail=self._trail())
+        return obs, float(reward), bool(terminated), bool(truncated), info
+
+    def _trail(self) -> games.Trail | None:
+        if len(self._places) != len(self._actions) + 1:
+            return None
+        discrete = isinstance(self.action_space, gymnasium.spaces.Discrete)
+        return games.Trail(tuple(self._places), tuple(self._actions) if discrete else ())
 
     def render(self) -> Any:
         try:

@@ -9,8 +9,18 @@ import gymnasium
 
 gymnasium.register_envs(ale_py)
 
-ROOM_ADDRESS = {"montezuma_revenge": 3, "pitfall": 1}
-"""The byte of RAM that holds the room number. It is for the logs, and never reaches the agent."""
+
+class Trail(NamedTuple):
+    """Where a game went."""
+
+    places: tuple[int, ...]
+    """At the start, and after each step."""
+    actions: tuple[int, ...] = ()
+    """Those taken in the places, where they are worth counting."""
+    deaths: tuple[int, ...] = ()
+    """The places at which lives were lost."""
+    pictures: tuple[tuple[int, bytes], ...] = ()
+    """Each room, with a PNG of it."""
 
 
 class Game(NamedTuple):
@@ -22,6 +32,7 @@ class Game(NamedTuple):
     """Steps."""
     timed_out: bool
     rooms: tuple[int, ...] = ()
+    trail: Trail | None = None
 
 
 def _is_atari(spec: gymnasium.envs.registration.EnvSpec) -> bool:

@@ -28,16 +28,23 @@ class Spaces(NamedTuple):
     obs_shape: tuple[int, ...]
     obs_dtype: np.dtype[Any]
     action_names: list[str]
+    continuous: bool = False
+    """An action is a vector with an entry for each name, not the index of one."""
 
     @property
     def num_actions(self) -> int:
         return len(self.action_names)
 
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return (self.num_actions,) if self.continuous else ()
+
 
 def probe(factory: shard.EnvFactory) -> Spaces:
     """Makes one environment, to learn its spaces."""
     with contextlib.closing(factory()) as env:
-        return Spaces(env.observation_space.shape, env.observation_space.dtype, env.action_names)
+        observations = env.observation_space
+        return Spaces(observations.shape, observations.dtype, env.action_names, bool(env.action_space.shape))
 
 
 class Steps(NamedTuple):
@@ -59,8 +66,8 @@ class Pool:
     """`num_envs` environments that reset within the step that ends an episode.
 
     `num_processes` (0: one per core) includes the caller, which steps a share itself rather than wait. With
-    `overlap` it leaves all of them to workers, and `groups` has two halves: one steps while the caller computes
-    the actions of the other. Neither choice changes what any environment does.
+    `overlap` it leaves all of them to that many workers, and `groups` has two halves: one steps while the caller
+    computes the actions of the other. Neither choice changes what any environment does.
     """
 
     def __init__(self, factory: shard.EnvFactory, num_envs: int, num_processes: int = 0, overlap: bool = False) -> None:
@@ -70,10 +77,12 @@ class Pool:
         self.overlap = overlap and num_envs > 1
         half = num_envs // 2
         self.groups = [slice(0, half), slice(half, num_envs)] if self.overlap else [slice(0, num_envs)]
+        action_dtype = np.float32 if self.spaces.continuous else np.int64
         shared = {
             "obs": shard.SharedArray((num_envs, *self.obs_shape), obs_dtype),
             "final_obs": shard.SharedArray((num_envs, *self.obs_shape), obs_dtype),
-            "actions": shard.SharedArray((num_envs,), np.int64),
+            "actions": shard.SharedArray((num_envs, *self.spaces.action_shape), action_dtype),
+            "idle": shard.SharedArray((num_envs,), np.bool_),
             "rewards": shard.SharedArray((num_envs,), np.float32),
             "terminated": shard.SharedArray((num_envs,), np.bool_),
             "truncated": shard.SharedArray((num_envs,), np.bool_),
@@ -82,7 +91,7 @@ class Pool:
         self.obs = self._arrays["obs"]
 
         available = num_processes or machine.cores()
-        count = min(max(available - 1, 1), num_envs - half) if self.overlap else min(available, num_envs)
+        count = min(available, num_envs - half if self.overlap else num_envs)
         shares = [range(first, num_envs, count) for first in range(count)]
         own_share = range(0) if self.overlap else shares.pop()
         self._pipes: list[Connection] = []
@@ -112,21 +121,21 @@ class Pool:
         self._call("reset", seeds)
         return self.obs
 
-    def send(self, actions: np.ndarray, group: slice) -> None:
+    def send(self, actions: np.ndarray, group: slice, idle: np.ndarray | bool = False) -> None:
         """Sets the workers stepping `group`. Groups are received in the order they were sent."""
-        self._arrays["actions"][group] = actions
+        self._arrays["actions"][group], self._arrays["idle"][group] = actions, idle
         self._request("step", group)
 
     def receive(self, group: slice) -> Steps:
         """Finishes the step that `send` began."""
         ended = [self._own.step(group), *self._replies()]
-        views = {name: array[group] for name, array in self._arrays.items() if name != "actions"}
+        views = {name: array[group] for name, array in self._arrays.items() if name in Steps._fields}
         return Steps(**views, games=sorted(game for games in ended for game in games))
 
-    def step(self, actions: np.ndarray) -> Steps:
-        """Steps every environment."""
+    def step(self, actions: np.ndarray, idle: np.ndarray | bool = False) -> Steps:
+        """Steps every environment. Those in the mask `idle`, and their rows of the results, stay as they are."""
         everyone = slice(0, self.num_envs)
-        self.send(actions, everyone)
+        self.send(actions, everyone, idle)
         return self.receive(everyone)
 
     def state_dict(self) -> dict[str, Any]:

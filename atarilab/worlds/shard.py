@@ -15,9 +15,6 @@ from atarilab.worlds.games import Game
 EnvFactory = Callable[[], Any]
 """Makes a Gymnasium environment that also has `action_names`, `state_dict` and `load_state_dict`. It must pickle."""
 
-IDLE = -1
-"""An action that leaves its environment, and its row of the results, as they are."""
-
 
 class SharedArray:
     """An array that spawned processes share. Its file is unlinked at once, so that no crash can leave it behind."""
@@ -53,9 +50,9 @@ class Shard:
         """Steps this shard's members of `group`, resetting within the step, and returns the games that ended."""
         arrays, ended = self._arrays, []
         for index, env in self._envs.items():
-            if not group.start <= index < group.stop or arrays["actions"][index] == IDLE:
+            if not group.start <= index < group.stop or arrays["idle"][index]:
                 continue
-            obs, reward, terminated, truncated, info = env.step(int(arrays["actions"][index]))
+            obs, reward, terminated, truncated, info = env.step(arrays["actions"][index])
             arrays["rewards"][index] = reward
             arrays["terminated"][index] = terminated
             arrays["truncated"][index] = truncated

@@ -2,8 +2,9 @@
 
 import math
 
-import cv2
 import numpy as np
+
+from atarilab.opencv import cv2
 
 
 class Shrinker:

@@ -1,0 +1,136 @@
+"""The interface between an exploration bonus and the trainers. Subclass `Bonus` to write your own."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from atarilab.errors import UsageError
+from atarilab.exploration.settings import BonusConfig
+from atarilab.learning.normalisers import Whitener
+from atarilab.runs import plain
+
+_MODULE_FIELDS = {*vars(nn.Module()), "setup"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a bonus is built from."""
+
+    frame_shape: tuple[int, ...]
+    """(C, H, W) for images, which are uint8, or (D,) for vectors, which are float32."""
+    num_actions: int
+    """0 if actions are continuous."""
+    per_action: bool
+    """Pay for taking an action in a state, rather than for arriving in a state."""
+    config: BonusConfig
+
+
+class _Lazy:
+    """A field that is given as a function is fetched when first read, so a bonus pays only for what it reads."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_fields", ()):
+            raise AttributeError(f"these {type(self).__name__} have no {name!r}")
+        value = self._fields[name]
+        setattr(self, name, value := value() if callable(value) else value)
+        return value
+
+
+class States(_Lazy):
+    """B states."""
+
+    frames: Tensor
+    """[B, *frame_shape] The newest frame of each observation, on the training device."""
+    keys: Tensor
+    """[B] What `Bonus.key` gave for them, on the host."""
+    envs: list[int]
+    """In `Bonus.key` only: the environments that they come from."""
+    starts: bool
+    """In `Bonus.key` only: whether they open their episodes."""
+
+
+class Transitions(_Lazy):
+    """B steps. The tensors are on the training device."""
+
+    now: States
+    actions: Tensor
+    """[B], or [B, D] if they are continuous."""
+    next: States
+    """Where each step truly led, even if that ended its episode."""
+    terminated: Tensor
+    truncated: Tensor
+    precomputed: Tensor | None
+    """In `Bonus.loss` only: what `Bonus.precompute` gave for them, or None."""
+
+
+class Bonus(nn.Module):
+    """A reward for novelty. Only `reward` must be defined.
+
+    The trainer normalises and logs it, and saves parameters, buffers and plain attributes in its checkpoints.
+    """
+
+    per: ClassVar[tuple[str, ...]] = ("state",)
+    """What it can be paid for: "state", "action" or both. Of both, train_dqn.py takes the first by default."""
+    has_scale: ClassVar[bool] = False
+    """Whether its size has a meaning, as 1 / sqrt(count) has. By default train_dqn.py then leaves it unnormalised."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+        self.whitener: Whitener | None = None
+        """If there is one, the trainer keeps its statistics up to date."""
+
+    def reward(self, steps: Transitions) -> Tensor:
+        """[B] The bonus of `steps` as things now stand. It must change nothing: a replayed step is asked again."""
+        raise NotImplementedError
+
+    def key(self, states: States) -> Tensor:
+        """[B] An int64 for each state. It is computed once, when the state is seen, and stored with it."""
+        return torch.zeros(len(states.envs), dtype=torch.long)
+
+    def visit(self, steps: Transitions) -> None:
+        """Notes a new step of every environment. It is called once for each, in order, before their `reward`."""
+
+    def loss(self, steps: Transitions) -> Tensor:
+        """[B] If this is defined, the trainer minimises its mean over fresh steps, in the bonus's parameters."""
+        raise NotImplementedError
+
+    def precompute(self, steps: Transitions) -> Tensor | None:
+        """[B, ...] A part of `loss` that training does not change, so that PPO's epochs can share it."""
+        return None
+
+    def counts(self, states: States) -> Tensor:
+        """[B, A] How often each action has been taken in each state. OPIQ's optimism needs this."""
+        raise NotImplementedError
+
+    def figures(self) -> dict[str, float]:
+        """More to log, each as bonus/NAME."""
+        return {}
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        """Whether this class has its own `method`."""
+        return getattr(cls, method) is not getattr(Bonus, method)
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        """Those that the trainer's optimiser is given."""
+        return [weight for weight in self.parameters() if weight.requires_grad and self.defines("loss")]
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return plain.attributes(self, skip=_MODULE_FIELDS)
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        plain.restore_attributes(self, state)
+
+
+def checked(values: Any, count: int, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """What a method of a bonus gave for `count` samples, as a tensor on `device` (by default, the host)."""
+    tensor = torch.as_tensor(values)
+    if tensor.shape != (count,):  # [B, 1] would silently broadcast
+        raise UsageError(f"the bonus gave shape {list(tensor.shape)} for {count} samples. It must give [{count}].")
+    return tensor.to(device or "cpu", dtype)

@@ -1,0 +1,98 @@
+"""Applying a bonus to a rollout: its rewards, and the losses that train it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atarilab.exploration.bonus import Bonus, States, Transitions, checked
+from atarilab.learning import minibatches, transfer
+from atarilab.learning.rollout import Rollout
+
+_PAD_TO = 32  # batch sizes are rounded up to this, because convolution libraries tune and cache per shape
+
+
+class RolloutBonus:
+    """For each rollout call `rewards`, then `prepare`, then `losses` for each minibatch."""
+
+    def __init__(self, bonus: Bonus, rollout: Rollout, share: float) -> None:
+        assert rollout.next_frames is not None
+        self.bonus, self._rollout, self._next_frames, self._share = bonus, rollout, rollout.next_frames, share
+        self._length, self._num_envs = rollout.rewards.shape
+        self._device = rollout.rewards.device
+        self._keys = torch.zeros(2, self._length, self._num_envs, dtype=torch.long)  # of now, and of next
+        self._current: Tensor | None = None  # the keys of the observations that the next rollout starts from
+        self._precomputed: Tensor | None = None
+        order = torch.arange(self._length * self._num_envs).view(self._length, self._num_envs)
+        self._by_time, self._by_env = order, order.T.flatten().split(minibatches.chunk_size(self._device))
+
+    @torch.no_grad()
+    def rewards(self) -> Tensor:
+        """[T, B] The raw bonus, read once the whole rollout has been visited."""
+        if self.bonus.defines("key"):
+            self._compute_keys()
+        for row in self._by_time if self.bonus.defines("visit") else ():
+            self.bonus.visit(self._take(row))
+        rewards = [checked(self.bonus.reward(self._take(chunk)), len(chunk), self._device) for chunk in self._by_env]
+        return torch.cat(rewards).view(self._num_envs, self._length).T
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Computes what all epochs share."""
+        if self.bonus.defines("precompute"):
+            pieces: list[Any] = [self.bonus.precompute(self._take(chunk)) for chunk in self._by_env]
+            self._precomputed = torch.cat(pieces).unflatten(0, (self._num_envs, -1)).transpose(0, 1).flatten(0, 1)
+
+    def losses(self, minibatch: Tensor) -> Iterator[Tensor]:
+        """Keeps each sample of `minibatch` (flat indices [L, M], on the host) with chance `share`.
+
+        Yields, chunk by chunk, terms that add up to the mean loss of the kept samples. Only those are computed.
+        """
+        if not self.bonus.defines("loss"):
+            return
+        indices = minibatch.T.flatten()
+        kept = indices[torch.rand(len(indices)) < self._share]
+        if len(kept) == 0:
+            return
+        padding = -len(kept) % _PAD_TO
+        weights = torch.cat([torch.full((len(kept),), 1 / len(kept)), torch.zeros(padding)])
+        kept = torch.cat([kept, kept[-1:].expand(padding)])
+        size = minibatches.chunk_size(self._device) + _PAD_TO  # a draw just above the expected size stays in one chunk
+        for chunk, weight in zip(kept.split(size), transfer.upload(weights, self._device).split(size), strict=True):
+            yield (checked(self.bonus.loss(self._take(chunk)), len(chunk), self._device) * weight).sum()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"keys": self._current}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._current = state["keys"]
+
+    def _newest(self, obs: Tensor) -> Tensor:
+        return obs[:, -self.bonus.setup.frame_shape[0] :]
+
+    def _compute_keys(self) -> None:
+        obs, everyone = self._rollout.obs.all, list(range(self._num_envs))
+
+        def keys(frames: Tensor, envs: list[int], starts: bool) -> Tensor:
+            return checked(self.bonus.key(States(frames=frames, envs=envs, starts=starts)), len(envs), dtype=torch.long)
+
+        current = keys(self._newest(obs[0]), everyone, True) if self._current is None else self._current
+        for t, ended in enumerate(self._rollout.starts[1:].cpu()):
+            self._keys[0, t], current = current, keys(self._next_frames.all[t], everyone, False)
+            self._keys[1, t] = current
+            if envs := ended.nonzero()[:, 0].tolist():
+                current[envs] = keys(self._newest(obs[t + 1, envs]), envs, True)
+        self._current = current
+
+    def _take(self, on_host: Tensor) -> Transitions:
+        """The steps at flat indices t * B + b."""
+        rollout, keys, indices = self._rollout, self._keys.flatten(1), transfer.upload(on_host, self._device)
+        return Transitions(
+            now=States(frames=lambda: self._newest(rollout.obs.take(indices)), keys=lambda: keys[0, on_host]),
+            next=States(frames=lambda: self._next_frames.take(indices), keys=lambda: keys[1, on_host]),
+            actions=lambda: rollout.actions.flatten(0, 1)[indices],
+            terminated=lambda: rollout.terminated.flatten()[indices],
+            truncated=lambda: (rollout.starts[1:] & ~rollout.terminated).flatten()[indices],
+            precomputed=lambda: None if self._precomputed is None else self._precomputed[indices],
+        )

@@ -1,0 +1,59 @@
+"""Where a run's finished games have been: visits, deaths, and each room's picture and first visit."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from atarilab.worlds import rooms
+from atarilab.worlds.games import Game
+
+
+class Atlas:
+    """A place is a `rooms.place` in Montezuma's Revenge, and an environment's own `state_id` elsewhere."""
+
+    def __init__(self) -> None:
+        self.visits: collections.Counter[int] = collections.Counter()
+        self.deaths: collections.Counter[int] = collections.Counter()
+        self.actions: collections.Counter[tuple[int, int]] = collections.Counter()
+        """By (place, action)."""
+        self.first_visits: dict[int, int] = {}
+        """The run's step, by room."""
+        self.pictures: dict[int, bytes] = {}
+        """A PNG, by room."""
+
+    def add(self, step: int, game: Game, num_envs: int) -> None:
+        """Counts a game that ended at `step`, and was one of `num_envs` played side by side."""
+        steps_ago = dict.fromkeys(game.rooms, 0)  # all that is known without a trail
+        if trail := game.trail:
+            self.visits.update(trail.places)
+            self.deaths.update(trail.deaths)
+            self.actions.update(zip(trail.places, trail.actions, strict=False))
+            self.pictures = dict(trail.pictures) | self.pictures
+            for ago, place in enumerate(reversed(trail.places) if game.rooms else ()):
+                steps_ago[rooms.unpack(place)[0]] = ago * num_envs
+        for room, ago in steps_ago.items():
+            self.first_visits[room] = min(max(step - ago, 0), self.first_visits.get(room, step))
+
+    def metrics(self) -> dict[str, float]:
+        """Empty where the environment names no places."""
+        counts = {"visits/states": len(self.visits), "visits/state_actions": len(self.actions)}
+        return {name: count for name, count in counts.items() if count}
+
+    def state_dict(self) -> dict[str, Any]:
+        def table(rows: Any, width: int) -> torch.Tensor:
+            return torch.tensor(list(rows), dtype=torch.long).view(-1, width)
+
+        return {
+            "visits": table(self.visits.items(), 2),
+            "deaths": table(self.deaths.items(), 2),
+            "actions": table(((*pair, count) for pair, count in self.actions.items()), 3),
+            "first_visits": dict(self.first_visits),
+            "pictures": dict(self.pictures),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.visits, self.deaths = (collections.Counter(dict(state[name].tolist())) for name in ("visits", "deaths"))
+        self.actions = collections.Counter({(place, action): n for place, action, n in state["actions"].tolist()})
+        self.first_visits, self.pictures = dict(state["first_visits"]), dict(state["pictures"])
