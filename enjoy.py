@@ -13,11 +13,10 @@ import tyro
 import envs
 import models
 import utils
-from atarilab import launcher
 from atarilab.analysis import panel, video, window
 from atarilab.analysis.players import Player
-from atarilab.errors import UsageError, exit_status
-from atarilab.runs import checkpoints, flags, folder, signals
+from atarilab.errors import exit_status
+from atarilab.runs import files, flags, folder, signals
 from atarilab.runs.settings import Count, NonNegative, Range, Settings
 from atarilab.worlds.pool import EVALUATION, env_seeds
 
@@ -71,26 +70,15 @@ def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: 
         print(f"Game {number}: score {game.score:,.10g} in {game.length:,} steps{rooms}", flush=True)
 
 
-def find(options: Options) -> tuple[checkpoints.Checkpoint, Path]:
-    """The checkpoint to play, and its file."""
-    path = Path(options.checkpoint_or_run).expanduser() if options.checkpoint_or_run else folder.latest()
-    if path is None:
-        raise UsageError(
-            f"there is no run under {folder.RUNS}/ to watch. Name a checkpoint, or train one first:\n"
-            f"{launcher.spell('train_rnd')} --config laptop --max-minutes 3"
-        )
-    return checkpoints.locate(path, options.best)
-
-
 def enjoy(options: Options) -> Path | None:
     """Shows or records the agent. Returns the recording, if one was made."""
     utils.set_up_threads(1)
     device = utils.pick_device(options.device)
-    checkpoint, path = find(options)
+    checkpoint, path = folder.find_checkpoint(options.checkpoint_or_run, options.best)
     env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
     player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
-    target = Path(options.record).expanduser() if options.record else None
+    target = files.expand(options.record) if options.record else None
     if target is None and not window.available():
         run_dir = path.parent.parent
         name = f"{path.stem}-step{checkpoint.step:d}-seed{options.seed}.mp4"

@@ -21,10 +21,10 @@ import envs
 import models
 from atarilab.analysis import evaluation, players
 from atarilab.errors import RunError, exit_status
-from atarilab.learning import hogwild, optimisers, returns, schedules
+from atarilab.learning import hogwild, optimisers, ranks, returns, schedules
 from atarilab.learning.rollout import Observations
 from atarilab.learning.transfer import upload
-from atarilab.runs import flags, memory, metrics
+from atarilab.runs import flags, memory, metrics, signals
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
@@ -35,6 +35,7 @@ from atarilab.worlds.pool import WARM_UP, Pool, Spaces, env_seeds, probe
 PRESETS = Path(__file__).parent / "configs" / "a3c"
 CPU = torch.device("cpu")
 WORKER_BYTES = 300_000_000  # mostly torch itself
+WORKER_GPU_BYTES = 500_000_000  # an allowance for its own CUDA context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -262,6 +263,7 @@ class Owner:
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    ranks.refuse()
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     utils.Randomness(config.seed, device)
@@ -269,6 +271,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     segments = Observations.size(config.t_max + 1, num_envs, spaces.obs_shape)
     advice = "Lower --workers, --envs-per-worker or --t-max."
     footprint = memory.require(config.workers * WORKER_BYTES + segments, "the team of workers", advice, num_envs, CPU)
+    if device.type == "cuda":
+        memory.require(config.workers * WORKER_GPU_BYTES + segments, "the team of workers", advice, num_envs, device)
     owner = Owner(config, spaces, device)
     where = f"{config.workers} worker{'s' * (config.workers > 1)} on {utils.device_name(device, threads=1)}"
     with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.blueprint}, where) as run:
@@ -289,7 +293,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
-    with exit_status():
+    with exit_status(), signals.exiting_cleanly():
         train(*flags.parse_trainer(Config, "a3c", PRESETS, argv, __doc__))
 
 

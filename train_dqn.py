@@ -24,10 +24,10 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.learning import graphs, optimisers, q_heads, q_losses, schedules
+from atarilab.learning import graphs, optimisers, q_heads, q_losses, ranks, schedules
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
-from atarilab.runs import flags, memory, metrics
+from atarilab.runs import flags, memory, metrics, signals
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
@@ -347,12 +347,21 @@ def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) 
     """The replay, and the run's expected memory in words. One that cannot fit is refused, with a size that would."""
     stack, frame_shape = envs.stack_depth(config.env, config), envs.frame_shape(config.env, config, obs_shape)
     each = Replay.bytes_per_step(frame_shape)
-    size, fits = config.replay_size * each, memory.room(config.num_envs, device) // each
-    if config.replay_device == "host" or (config.replay_device == "auto" and config.replay_size > fits):
-        device = torch.device("cpu")
+    per_pixel = 250 if config.encoder == "impala" else 12  # bytes of an update's activations, from profiles
+    per_quantile = 60_000 * config.quantiles * config.bootstrap_heads * (config.head == "iqn")
+    activations = config.batch_size * (per_pixel * math.prod(obs_shape) + per_quantile)
+    fits = memory.room(config.num_envs, device, activations) // each
+    if (
+        device.type == "cuda"
+        and config.replay_device != "gpu"
+        and (config.replay_device == "host" or config.replay_size > fits)
+    ):
+        device, activations = torch.device("cpu"), 0
         fits = memory.room(config.num_envs, device) // each
-    advice = f"--replay-size {memory.round_down(0.9 * fits)} would fit."
-    footprint = memory.require(size, "the replay", advice, config.num_envs, device)
+    advice = f"--replay-size {(advised := memory.round_down(0.9 * fits))} would fit."
+    if advised < config.smallest_replay:
+        advice = "Lower --num-envs or --batch-size, as well as --replay-size."
+    footprint = memory.require(config.replay_size * each, "the replay", advice, config.num_envs, device, activations)
     alpha = config.priority_alpha if config.prioritised else 0.0
     shape = config.replay_size, config.num_envs, frame_shape, stack
     return Replay(
@@ -362,6 +371,7 @@ def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    ranks.refuse()
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     random = utils.Randomness(config.seed, device)
@@ -413,7 +423,7 @@ def warn_of_idle_settings(config: Config) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
-    with exit_status():
+    with exit_status(), signals.exiting_cleanly():
         train(*flags.parse_trainer(Config, "dqn", PRESETS, argv, __doc__))
 
 

@@ -4,6 +4,7 @@ With no preset, this runs the paper's settings, which need a GPU. On a CPU, star
 """
 
 import collections
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -24,10 +25,12 @@ from atarilab.exploration import catalogue
 from atarilab.exploration.on_policy import RolloutBonus
 from atarilab.exploration.settings import BonusConfig
 from atarilab.learning import minibatches, normalisers, optimisers, policy_losses, returns, schedules
+from atarilab.learning.ranks import SOLO, Ranks, SharedPool, joining, launched
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
-from atarilab.runs import checkpoints, flags, memory, progress
+from atarilab.runs import checkpoints, flags, memory, progress, signals
 from atarilab.runs.config import RunConfig
+from atarilab.runs.follower import Follower
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Switch
 from atarilab.worlds.games import Game
@@ -44,9 +47,11 @@ class Config(BonusConfig, envs.EnvConfig, RunConfig):
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 491_520_000
     """Agent actions to train for, over all environments, rounded up to whole rollouts. The warm-up is extra."""
     num_envs: PositiveCount = 128
-    """Environments played side by side."""
+    """Environments played side by side, over all ranks."""
     rollout_steps: PositiveCount = 128
     """Steps of each environment between updates."""
+    reward_scale: Positive = 1.0
+    """Multiplies the rewards that are learned from, after any clipping. Returns of about 1 are learned best."""
     time_limit: Literal["bootstrap", "terminal"] = "bootstrap"
     """At the step cap, bootstrap from the last observation, or count it as death like the paper's code."""
 
@@ -117,8 +122,8 @@ class Config(BonusConfig, envs.EnvConfig, RunConfig):
 class Agent:
     """The networks, the optimiser and the rollout they learn from."""
 
-    def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
-        self.config, self.device, obs_shape = config, device, spaces.obs_shape
+    def __init__(self, config: Config, spaces: Spaces, device: torch.device, ranks: Ranks = SOLO) -> None:
+        self.config, self.device, self.ranks, obs_shape = config, device, ranks, spaces.obs_shape
         self.streams = STREAMS[:1] if config.bonus == "none" else STREAMS
         frame_shape = envs.frame_shape(config.env, config, obs_shape)
         whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip}
@@ -137,19 +142,21 @@ class Agent:
         self.blueprints = {"policy": policy.blueprint}
         self.parameters = list(policy.parameters())
         kept_frame = None if config.bonus == "none" else frame_shape
-        sizes = config.rollout_steps, config.num_envs, obs_shape, kept_frame, len(self.streams), policy.state_size
-        self.rollout = Rollout(*sizes, device, spaces.action_shape)
+        sizes = config.rollout_steps, config.num_envs // ranks.count, obs_shape, kept_frame, len(self.streams)
+        self.rollout = Rollout(*sizes, policy.state_size, device, spaces.action_shape)
         self.bonus = self.explorer = None
         if config.bonus != "none":
             choices = 0 if spaces.continuous else spaces.num_actions
             self.blueprints["bonus"] = catalogue.blueprint(config, frame_shape, choices, prefer_state=True)
             self.bonus = models.place(catalogue.build(**self.blueprints["bonus"]), device)
-            self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share)
+            self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share, ranks)
             self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int).to(device)
             self.parts |= {"bonus": self.bonus, "explorer": self.explorer, "bonus_scaler": self.bonus_scaler}
             self.parameters += self.bonus.trained_parameters()
         self.parts["optimiser"] = self.optimiser = optimisers.Adam(self.parameters, config.lr, config.adam_eps)
         self.whiteners = [net.whitener for net in (self.policy, self.bonus) if net and net.whitener]
+        for whitener in self.whiteners:
+            whitener.ranks = ranks
         self.loss = torch.compile(policy_loss) if config.compile else policy_loss
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> models.PolicyOutput:
@@ -164,7 +171,7 @@ class Actor:
     """Plays the pool into the agent's rollout. Between rollouts it holds what the next one starts from."""
 
     def __init__(self, agent: Agent, pool: Pool) -> None:
-        self.agent, self.pool, self.config = agent, pool, agent.config
+        self.agent, self.pool, self.config, self.ranks = agent, pool, agent.config, agent.ranks
         self.state = torch.zeros_like(agent.rollout.first_state)
         self.starts = torch.ones(pool.num_envs, dtype=torch.bool, device=agent.device)
         self.warmup_left = self.config.warmup_steps if agent.whiteners else 0
@@ -172,13 +179,13 @@ class Actor:
 
     def _reset(self) -> None:
         purpose = WARM_UP if self.warmup_left else TRAINING
-        self.pool.reset(env_seeds(self.config.seed, self.pool.num_envs, purpose))
+        self.pool.reset(self.ranks.own(env_seeds(self.config.seed, self.config.num_envs, purpose)))
 
     def warm_up(self) -> None:
         """One random step whose frames start the whitening statistics. After the last, all games begin afresh."""
-        spaces, shape = self.pool.spaces, (self.pool.num_envs, *self.pool.spaces.action_shape)
+        spaces, shape = self.pool.spaces, (self.config.num_envs, *self.pool.spaces.action_shape)
         actions = 2 * torch.rand(shape) - 1 if spaces.continuous else torch.randint(spaces.num_actions, shape)
-        steps = self.pool.step(actions.numpy())
+        steps = self.pool.step(self.ranks.own(actions).numpy())
         for whitener in self.agent.whiteners:
             whitener.observe(upload(steps.obs, self.agent.device))
         self.warmup_left -= 1
@@ -189,7 +196,8 @@ class Actor:
     def collect(self) -> list[tuple[int, Game]]:
         """Fills the rollout. Returns the finished games, each with the steps of this rollout taken by then."""
         rollout, pool, length = self.agent.rollout, self.pool, self.config.rollout_steps
-        uniform = upload(torch.rand(rollout.actions.shape), self.agent.device)
+        uniform = torch.rand(length, self.config.num_envs, *pool.spaces.action_shape)
+        uniform = upload(self.ranks.own(uniform, 1).contiguous(), self.agent.device)
         rollout.obs.all[0] = upload(pool.obs, self.agent.device)
         rollout.starts[0], rollout.first_state[:] = self.starts, self.state
         rollout.final_values.zero_()
@@ -199,7 +207,7 @@ class Actor:
                 if t > 0:
                     steps = pool.receive(group)
                     self._record(t - 1, group, steps)
-                    games += [(t * pool.num_envs, game) for _, game in steps.games]
+                    games += [(t, env, self.ranks.index, game) for env, game in steps.games]
                 output = self.agent.forward(
                     rollout.obs.all[t, None, group], self.state[group], rollout.starts[t, None, group]
                 )
@@ -211,7 +219,8 @@ class Actor:
                     rollout.actions[t, group] = actions[0]
                     rollout.log_probs[t, group] = output.distribution.log_prob(actions)[0]
         self.starts = rollout.starts[-1].clone()
-        return games
+        everyones = sorted(game for theirs in self.ranks.gather(games) for game in theirs)
+        return [(t * self.config.num_envs, game) for t, _, _, game in everyones]
 
     def _record(self, t: int, group: slice, steps: Steps) -> None:
         rollout, device = self.agent.rollout, self.agent.device
@@ -232,16 +241,20 @@ class Actor:
                 rollout.final_values[t, env] = output.values[0, 0, 0]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": self.state, "starts": self.starts, "warmup_left": self.warmup_left}
+        return {
+            "state": self.ranks.whole(self.state),
+            "starts": self.ranks.whole(self.starts),
+            "warmup_left": self.warmup_left,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.state.copy_(state["state"])
-        self.starts.copy_(state["starts"])
+        self.state.copy_(self.ranks.own(state["state"]))
+        self.starts.copy_(self.ranks.own(state["starts"]))
         self.warmup_left = state["warmup_left"]
 
 
 class Targets(NamedTuple):
-    """What the update aims at."""
+    """What the update aims at. B counts the environments of all ranks."""
 
     advantages: Tensor
     """[T, B], both streams weighted and added."""
@@ -256,10 +269,11 @@ def estimate(agent: Agent) -> Targets:
     config, rollout = agent.config, agent.rollout
     figures: dict[str, Tensor | float] = {}
     game_rewards = rollout.rewards.clamp(-1, 1) if envs.clips(config.env, config.clip_rewards) else rollout.rewards
-    rewards = [game_rewards + config.gamma_ext * rollout.final_values]
-    discounts = [config.gamma_ext * ~rollout.starts[1:]]
+    rewards = [agent.ranks.whole(config.reward_scale * game_rewards + config.gamma_ext * rollout.final_values, 1)]
+    discounts = [agent.ranks.whole(config.gamma_ext * ~rollout.starts[1:], 1)]
+    values = agent.ranks.whole(rollout.values, 1)
     if agent.bonus and agent.explorer:
-        raw = agent.explorer.rewards()
+        raw = agent.ranks.whole(agent.explorer.rewards(), 1)
         rewards.append(bonus := agent.bonus_scaler(raw))
         discounts.append(torch.full_like(raw, config.gamma_int))  # non-episodic: game over ends nothing
         if agent.bonus.whitener:
@@ -267,10 +281,8 @@ def estimate(agent: Agent) -> Targets:
         figures |= {f"bonus/{name}": value for name, value in agent.bonus.figures().items()}
         figures |= {"bonus/raw": raw.mean(), "bonus/raw_max": raw.max()}
         figures |= {"bonus/normalised": bonus.mean(), "bonus/normalised_max": bonus.max()}
-    per_stream = returns.advantages(
-        torch.stack(rewards, -1), torch.stack(discounts, -1), rollout.values, config.gae_lambda
-    )
-    values = rollout.values[:-1]
+    per_stream = returns.advantages(torch.stack(rewards, -1), torch.stack(discounts, -1), values, config.gae_lambda)
+    values = values[:-1]
     targets = per_stream + values
     weighted = per_stream * upload(torch.tensor([config.ext_weight, config.int_weight])[: len(rewards)], agent.device)
     sizes = weighted.abs().mean((0, 1))
@@ -284,7 +296,7 @@ def estimate(agent: Agent) -> Targets:
 def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, value_targets: Tensor) -> dict[str, Tensor]:
     """PPO's loss ("loss/total") and its parts, summed over the samples at the flat indices `chunk` [L, M]."""
     config, rollout = agent.config, agent.rollout
-    state = rollout.first_state[chunk[0] % config.num_envs]
+    state = rollout.first_state[chunk[0] % len(rollout.first_state)]
     output = agent.forward(rollout.obs.take(chunk.T).transpose(0, 1), state, rollout.starts.flatten()[chunk])
     log_probs = output.distribution.log_prob(rollout.actions.flatten(0, 1)[chunk])
     ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
@@ -302,87 +314,104 @@ def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, value_targets: 
 
 def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | float]:
     """Trains the policy and the predictor on the rollout, and returns means. It never waits for the device."""
-    config, rollout = agent.config, agent.rollout
+    config, rollout, ranks = agent.config, agent.rollout, agent.ranks
     lr = schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
     optimisers.set_lr(agent.optimiser, lr)
     if agent.explorer:
         agent.explorer.prepare()
     sums: dict[str, Any] = collections.defaultdict(float)
+    count, norms = config.epochs * config.minibatches, torch.zeros((), device=agent.device)
+    value_targets = ranks.own(targets.returns, 1).flatten(0, 1)
     for _ in range(config.epochs):
-        for on_host in minibatches.plan(
+        for minibatch in minibatches.plan(
             config.rollout_steps, config.num_envs, config.minibatches, config.shuffle, config.policy == "gru"
         ):
-            minibatch, advantages = upload(on_host, agent.device), targets.advantages.flatten()
+            advantages = targets.advantages
             if config.normalise_advantages:
-                deviation, mean = torch.std_mean(advantages[minibatch], correction=0)
+                deviation, mean = torch.std_mean(advantages.flatten()[upload(minibatch, agent.device)], correction=0)
                 advantages = (advantages - mean) / (deviation + 1e-8)
+            advantages = ranks.own(advantages, 1).flatten()
             agent.optimiser.zero_grad()
-            for chunk in minibatches.chunks(minibatch):
-                terms = agent.loss(agent, chunk, advantages[chunk], targets.returns.flatten(0, 1)[chunk])
+            for chunk in minibatches.chunks(upload(ranks.own_samples(minibatch), agent.device)):
+                terms = agent.loss(agent, chunk, advantages[chunk], value_targets[chunk])
                 (terms["loss/total"] / minibatch.numel()).backward()
                 for name, value in terms.items():
                     sums[name] += value.detach() / minibatch.numel()
-            for loss in agent.explorer.losses(on_host) if agent.explorer else ():
+            for loss in agent.explorer.losses(minibatch) if agent.explorer else ():
                 loss.backward()
                 sums["loss/predictor"] += loss.detach()
-            sums["optimiser/grad_norm"] += optimisers.clip_gradients(agent.parameters, config.max_grad_norm)
+            ranks.add_up_gradients(agent.parameters)
+            norms += optimisers.clip_gradients(agent.parameters, config.max_grad_norm)
             agent.optimiser.step()
     if agent.policy.whitener:  # only now, so that the update saw the observations as the actor did
         agent.policy.whitener.observe(rollout.obs.all[:-1].flatten(0, 1))
-    return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {"optimiser/lr": lr}
+    means = {name: total / count for name, total in ranks.add_up_figures(sums).items()}
+    return means | {"optimiser/grad_norm": norms / count, "optimiser/lr": lr}
 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
-    """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    """Trains, or continues the run in `run_dir`, and returns the run folder. Under torchrun, the ranks share it."""
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     random = utils.Randomness(config.seed, device)
     overlap = device.type == "cuda" if config.overlap == "auto" else config.overlap == "on"
-    factory = envs.factory(config.env, config)
-    footprint = expected_memory(config, (spaces := probe(factory)).obs_shape, device)
-    agent = Agent(config, spaces, device)
-    with Pool(factory, config.num_envs, config.env_processes, overlap) as pool:
-        actor = Actor(agent, pool)
-        parts = {**agent.parts, "actor": actor, "pool": pool, "random": random}
-        with Run("rnd", config, run_dir, parts, agent.blueprints, utils.device_name(device)) as run:
-            run.announce(envs.describe(config.env, config), footprint)
-            warn_if_slow(agent, config.total_steps - run.step)
-            warm_up(actor, run)
-            run.start_training()
-            while run.active:
+    factory, (num_envs, left_over) = envs.factory(config.env, config), divmod(config.num_envs, launched())
+    if left_over:
+        raise UsageError(f"--num-envs {config.num_envs} does not divide among {launched()} ranks. Change either.")
+    footprint = expected_memory(config, (spaces := probe(factory)).obs_shape, num_envs, device)
+    with contextlib.ExitStack() as stack:
+        ranks = stack.enter_context(joining(device))
+        agent = Agent(config, spaces, device, ranks)
+        if num_envs >= 64 and ranks.index == 0:
+            print(f"Starting    {config.num_envs} environments", flush=True)
+        actor = Actor(agent, pool := stack.enter_context(Pool(factory, num_envs, config.env_processes, overlap)))
+        parts = {**agent.parts, "actor": actor, "pool": SharedPool(pool, ranks), "random": random}
+        where = f"{ranks.count} ranks, each like " * (ranks.count > 1) + utils.device_name(device)
+        kind = Follower if ranks.index else Run
+        run = stack.enter_context(kind("rnd", config, run_dir, parts, agent.blueprints, where, ranks))
+        run.announce(envs.describe(config.env, config), footprint)
+        warn_if_slow(agent, config.total_steps - run.step)
+        warm_up(actor, run)
+        run.start_training()
+        while ranks.all(run.active):
+            with run.iteration():
                 games = actor.collect()
                 targets = estimate(agent)
                 losses = update(agent, targets, run.step)
-                run.add_games((run.step + offset, game) for offset, game in games)
-                run.step += config.num_envs * config.rollout_steps
-                run.log({**losses, **targets.diagnostics})
-                run.save_if_due()
+            run.add_games((run.step + offset, game) for offset, game in games)
+            run.step += config.num_envs * config.rollout_steps
+            run.log({**losses, **targets.diagnostics, **ranks.take_figures()})
+            run.save_if_due()
     return run.dir
 
 
 def warm_up(actor: Actor, run: Run) -> None:
     """Plays what is left of the warm-up, with a progress bar."""
-    total, num_envs = actor.config.warmup_steps * actor.pool.num_envs, actor.pool.num_envs
+    total, num_envs = actor.config.warmup_steps * actor.config.num_envs, actor.config.num_envs
     if actor.warmup_left:
-        with progress.Progress("warm-up", total, total - actor.warmup_left * num_envs) as bar:
-            while actor.warmup_left and run.active:
+        with progress.Progress(
+            "warm-up", total, total - actor.warmup_left * num_envs, silent=run.ranks.index > 0
+        ) as bar:
+            while actor.warmup_left and run.ranks.all(run.active):
                 actor.warm_up()
                 bar.update(total - actor.warmup_left * num_envs)
+                run.save_if_due()
 
 
-def expected_memory(config: Config, obs_shape: Sequence[int], device: torch.device) -> str:
-    """An estimate, in words. A run that cannot fit is refused."""
-    rollout = Observations.size(config.rollout_steps + 1, config.num_envs, obs_shape)
+def expected_memory(config: Config, obs_shape: Sequence[int], num_envs: int, device: torch.device) -> str:
+    """An estimate for a process with `num_envs`, in words. A run that cannot fit is refused."""
+    rollout, samples = Observations.size(config.rollout_steps + 1, num_envs, obs_shape), config.rollout_steps * num_envs
     if config.bonus != "none":
-        targets = 3 * 4 * config.bonus_features * config.rollout_steps * config.num_envs  # with their working copies
+        targets = 3 * 4 * config.bonus_features * samples  # with their working copies
         rollout += rollout // envs.stack_depth(config.env, config) + targets
-    return memory.require(rollout, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
+    activations = 11 * Observations.size(1, min(samples, minibatches.chunk_size(device)), obs_shape)
+    return memory.require(rollout, "the rollout", "Lower --num-envs or --rollout-steps.", num_envs, device, activations)
 
 
 @torch.no_grad()
 def warn_if_slow(agent: Agent, steps_left: int) -> None:
     """Times one policy pass, and says so if the run would take this CPU a week or more."""
-    if agent.device.type != "cpu":
+    if agent.device.type != "cpu" or agent.ranks.index:
         return
     rollout, seconds = agent.rollout, []
     obs = torch.randint(255, rollout.obs.all[:1, :32].shape, generator=torch.Generator()).to(rollout.obs.all.dtype)
@@ -390,7 +419,9 @@ def warn_if_slow(agent: Agent, steps_left: int) -> None:
         start = time.perf_counter()
         agent.forward(obs, rollout.first_state[:32], rollout.starts[:1, :32])
         seconds.append((time.perf_counter() - start) / obs.shape[1])
-    duration = steps_left * min(seconds) * (2 + 3.5 * agent.config.epochs)  # passes per step, from profiles
+    duration = (
+        steps_left / agent.ranks.count * min(seconds) * (2 + 3.5 * agent.config.epochs)
+    )  # passes per step, from profiles
     if duration >= 7 * 86_400:
         print(
             f"Note        this run would take weeks on this CPU (roughly {progress.format_duration(duration)}). "
@@ -400,7 +431,7 @@ def warn_if_slow(agent: Agent, steps_left: int) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
-    with exit_status():
+    with exit_status(), signals.exiting_cleanly():
         train(*flags.parse_trainer(Config, "rnd", PRESETS, argv, __doc__))
 
 

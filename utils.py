@@ -41,7 +41,7 @@ def pick_device(name: str) -> torch.device:
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise UsageError(f"--device {name}: torch {torch.__version__} sees {count} GPUs here. Use --device auto.")
     torch.cuda.set_device(index)

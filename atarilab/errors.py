@@ -2,7 +2,9 @@
 
 import contextlib
 import difflib
+import errno
 import multiprocessing
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -35,6 +37,15 @@ def exit_status() -> Iterator[None]:
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+    except (OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, OSError):
+            cause = f"{error}." + " Free some space; the last checkpoint is intact." * (error.errno == errno.ENOSPC)
+        elif isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
+            cause = f"out of memory. Use smaller networks, batches or fewer environments. ({str(error)[:160]})"
+        else:
+            raise
+        print(f"error: {cause}", file=sys.stderr)
+        raise SystemExit(1) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(1) from None

@@ -44,7 +44,7 @@ def write(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
             for frame in frames:
                 if encoder is None:
                     source = f"-f rawvideo -pix_fmt rgb24 -s {frame.shape[1]}x{frame.shape[0]} -r {fps} -i -"
-                    thinning = f"-vf fps={min(fps, _GIF_FPS)}" if kind == ".gif" else ""
+                    thinning = f"-vf fps={min(fps, _GIF_FPS)}:eof_action=pass" if kind == ".gif" else ""
                     encoder = _start(f"{source} {thinning} {_ENCODERS[kind]} {encoded}", scratch)
                 assert encoder.stdin is not None
                 encoder.stdin.write(frame.tobytes())

@@ -11,6 +11,7 @@ from atarilab.errors import UsageError, suggest
 from atarilab.exploration import counts, dora, rnd
 from atarilab.exploration.bonus import Bonus, Setup
 from atarilab.exploration.settings import BonusConfig
+from atarilab.runs import files
 
 BUILT_IN: dict[str, type[Bonus]] = {
     "rnd": rnd.Rnd,
@@ -45,7 +46,7 @@ def find(name: str) -> type[Bonus]:
     if not file.endswith(".py"):
         known = ["none", *BUILT_IN]
         raise UsageError(f"unknown --bonus {name!r}.{suggest(name, known)} Use {', '.join(known)} or FILE.py:Class.")
-    module = _import_file(Path(file).expanduser())
+    module = _import_file(files.expand(file))
     found = getattr(module, class_name, None)
     if found is None:
         raise UsageError(f"--bonus: {file} defines no {class_name}.{suggest(class_name, vars(module))}")

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atarilab.errors import UsageError
 from atarilab.exploration.bonus import Bonus, States, Transitions, checked
 from atarilab.learning import minibatches, transfer
+from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.learning.rollout import Rollout
 
 _PAD_TO = 32  # batch sizes are rounded up to this, because convolution libraries tune and cache per shape
@@ -16,7 +18,13 @@ _PAD_TO = 32  # batch sizes are rounded up to this, because convolution librarie
 class RolloutBonus:
     """For each rollout call `rewards`, then `prepare`, then `losses` for each minibatch."""
 
-    def __init__(self, bonus: Bonus, rollout: Rollout, share: float) -> None:
+    def __init__(self, bonus: Bonus, rollout: Rollout, share: float, ranks: Ranks = SOLO) -> None:
+        if ranks.count > 1 and (bonus.defines("key") or bonus.defines("visit")):
+            name = bonus.setup.config.bonus
+            raise UsageError(
+                f"--bonus {name} keeps a memory that ranks cannot share. Run it in one process, or use rnd."
+            )
+        self._ranks = ranks
         assert rollout.next_frames is not None
         self.bonus, self._rollout, self._next_frames, self._share = bonus, rollout, rollout.next_frames, share
         self._length, self._num_envs = rollout.rewards.shape
@@ -45,18 +53,20 @@ class RolloutBonus:
             self._precomputed = torch.cat(pieces).unflatten(0, (self._num_envs, -1)).transpose(0, 1).flatten(0, 1)
 
     def losses(self, minibatch: Tensor) -> Iterator[Tensor]:
-        """Keeps each sample of `minibatch` (flat indices [L, M], on the host) with chance `share`.
+        """Keeps each sample of `minibatch` (flat indices [L, M] into the batch of all ranks, on the host)
+        with chance `share`.
 
         Yields, chunk by chunk, terms that add up to the mean loss of the kept samples. Only those are computed.
         """
         if not self.bonus.defines("loss"):
             return
         indices = minibatch.T.flatten()
-        kept = indices[torch.rand(len(indices)) < self._share]
+        chosen = indices[torch.rand(len(indices)) < self._share]
+        kept = self._ranks.own_samples(chosen[None])[0]
         if len(kept) == 0:
             return
         padding = -len(kept) % _PAD_TO
-        weights = torch.cat([torch.full((len(kept),), 1 / len(kept)), torch.zeros(padding)])
+        weights = torch.cat([torch.full((len(kept),), 1 / len(chosen)), torch.zeros(padding)])
         kept = torch.cat([kept, kept[-1:].expand(padding)])
         size = minibatches.chunk_size(self._device) + _PAD_TO  # a draw just above the expected size stays in one chunk
         for chunk, weight in zip(kept.split(size), transfer.upload(weights, self._device).split(size), strict=True):

@@ -1,7 +1,8 @@
 """The frames of a replay: stored once, stacked on demand, and compressed when saved."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from atarilab.learning import transfer
 from atarilab.opencv import cv2
+from atarilab.runs import machine, store
 
-_BYTES_PER_CHUNK = 2**25
+_BYTES_PER_CHUNK = 2**23
 
 
 class Frames:
@@ -22,6 +24,10 @@ class Frames:
         self._slots = torch.empty((count + 1, *shape), dtype=dtype, device=device)  # the host maps pages as they fill
         self._slots[count] = 0
         self.blank = count
+        self.store: store.Store | store.MemoryStore = store.MemoryStore()
+        self.saved: dict[int, str] = {}
+        """For the first slot of each chunk, its name in the store."""
+        self._unsaved = np.zeros(count, bool)
 
     @staticmethod
     def bytes_each(shape: Sequence[int]) -> int:
@@ -30,6 +36,7 @@ class Frames:
 
     def put(self, slots: np.ndarray, frames: np.ndarray) -> None:
         """Stores frames [B, ...]."""
+        self._unsaved[slots] = True
         if self._slots.is_cpu:
             self._slots.numpy()[slots] = frames
         else:
@@ -48,19 +55,26 @@ class Frames:
             return torch.from_numpy(cv2.merge(list(planes))).view(len(slots), height, width, -1).permute(0, 3, 1, 2)
         return self._slots[transfer.upload(slots, self._slots.device)].flatten(1, 2)
 
-    def pack(self, spans: Iterable[range]) -> list[tuple[int, Tensor]]:
-        """The slots in `spans`, as (first slot, compressed bytes)."""
-        compressor, packed = zstandard.ZstdCompressor(level=1), []
+    def pack(self, spans: Iterable[range]) -> dict[int, str]:
+        """Compresses into the store the chunks of `spans` that have changed, and returns `saved`."""
         length = max(1, _BYTES_PER_CHUNK // self.bytes_each(self._slots.shape[1:]))
-        for span in spans:
-            for first in span[::length]:
-                chunk = self._slots[first : min(first + length, span.stop)].cpu().numpy()
-                packed.append((first, torch.frombuffer(bytearray(compressor.compress(chunk.data)), dtype=torch.uint8)))
-        return packed
+        chunks = [slice(first, min(first + length, span.stop)) for span in spans for first in span[::length]]
+        changed = [chunk for chunk in chunks if self._unsaved[chunk].any()]
 
-    def unpack(self, packed: Iterable[tuple[int, Tensor]]) -> None:
+        def compress(chunk: slice) -> bytes:
+            return zstandard.compress(self._slots[chunk].cpu().numpy().data, level=1)
+
+        with ThreadPoolExecutor(workers := min(machine.cores(), 8)) as threads:
+            for start in range(0, len(changed), 4 * workers):  # a few at a time, so that memory stays flat
+                some = changed[start : start + 4 * workers]
+                for chunk, data in zip(some, threads.map(compress, some), strict=True):
+                    self.saved[chunk.start], self._unsaved[chunk] = self.store.put(data), False
+        return dict(sorted(self.saved.items()))
+
+    def unpack(self, saved: Mapping[int, str]) -> None:
         """Restores what `pack` gave."""
-        for first, compressed in packed:
-            raw = bytearray(zstandard.decompress(compressed.numpy().data))
+        self.saved, self._unsaved[:] = dict(saved), False
+        for first, name in saved.items():
+            raw = bytearray(zstandard.decompress(self.store.get(name)))
             chunk = torch.frombuffer(raw, dtype=self._slots.dtype).view(-1, *self._slots.shape[1:])
             self._slots[first : first + len(chunk)] = chunk

@@ -33,4 +33,6 @@ def chunk_size(device: torch.device, recurrent: bool = False) -> int:
 def chunks(minibatch: Tensor) -> tuple[Tensor, ...]:
     """[L, M] -> pieces [L, m] that keep every sequence whole."""
     length = len(minibatch)
+    if not minibatch.numel():  # one rank's share of a minibatch can be nothing
+        return ()
     return minibatch.split(max(1, chunk_size(minibatch.device, length > 1) // length), dim=1)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from atarilab.learning.ranks import SOLO
+
 _ROWS_AT_ONCE = 512  # bounds the float64 copy of a batch
 
 
@@ -17,6 +19,8 @@ class RunningMoments(nn.Module):
 
     def __init__(self, shape: Sequence[int] = ()) -> None:
         super().__init__()
+        self.ranks = SOLO
+        """Those whose batches, all of one size, are merged as one."""
         self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
         self.register_buffer("var", torch.ones(tuple(shape), dtype=torch.float64))
         self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
@@ -26,11 +30,11 @@ class RunningMoments(nn.Module):
         assert batch.shape[1:] == self.mean.shape
         for rows in batch.split(_ROWS_AT_ONCE if self.mean.dim() else len(batch)):
             values = rows.to(torch.float64, copy=True)
-            mean = values.mean(0)
-            squares = values.sub_(mean).square_().sum(0)
-            shift, total = mean - self.mean, self.count + len(rows)
-            self.var.copy_((self.count * self.var + squares + shift**2 * self.count * len(rows) / total) / total)
-            self.mean.add_(shift * len(rows) / total)
+            mean, count = self.ranks.add_up(values.mean(0)) / self.ranks.count, len(rows) * self.ranks.count
+            squares = self.ranks.add_up(values.sub_(mean).square_().sum(0))
+            shift, total = mean - self.mean, self.count + count
+            self.var.copy_((self.count * self.var + squares + shift**2 * self.count * count / total) / total)
+            self.mean.add_(shift * count / total)
             self.count.copy_(total)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from atarilab.learning import transfer
 from atarilab.learning.frames import Frames
 from atarilab.learning.sum_tree import SumTree
+from atarilab.runs import store
 
 _GOES_ON, _TERMINAL, _TIME_LIMIT = range(3)
 _COLUMNS: dict[str, Any] = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
@@ -200,6 +201,14 @@ class Replay:
         self._read_priorities()
         if self._alpha:
             self._unread = slots, priorities
+
+    def use_store(self, pieces: store.Store | store.MemoryStore) -> None:
+        """Where `state_dict` puts the frames, and `load_state_dict` finds them."""
+        self._frames.store = pieces
+
+    def stored_names(self) -> list[str]:
+        """What the last state dict needs from the store."""
+        return sorted(set(self._frames.saved.values()))
 
     def state_dict(self) -> dict[str, Any]:
         self._read_priorities()

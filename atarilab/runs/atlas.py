@@ -1,13 +1,20 @@
 """Where a run's finished games have been: visits, deaths, and each room's picture and first visit."""
 
 import collections
+import io
+import pickle
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 
+from atarilab.errors import note
+from atarilab.runs import files
 from atarilab.worlds import rooms
 from atarilab.worlds.games import Game
+
+_FILE = "atlas.pt"
 
 
 class Atlas:
@@ -40,6 +47,24 @@ class Atlas:
         """Empty where the environment names no places."""
         counts = {"visits/states": len(self.visits), "visits/state_actions": len(self.actions)}
         return {name: count for name, count in counts.items() if count}
+
+    def write(self, run_dir: Path) -> None:
+        """For the report, which then need not wait for a checkpoint."""
+        with files.replacing(run_dir / _FILE) as file:
+            torch.save(self.state_dict(), buffer := io.BytesIO())
+            file.write(buffer.getbuffer())
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Self:
+        """What `write` left, or an empty one."""
+        atlas = cls()
+        if (run_dir / _FILE).is_file():
+            try:
+                atlas.load_state_dict(torch.load(run_dir / _FILE, weights_only=True))
+            except (OSError, EOFError, pickle.PickleError, RuntimeError, ValueError, KeyError, TypeError):
+                note(f"{run_dir / _FILE} is damaged, so there is no map. The run's next checkpoint renews it.")
+                return cls()
+        return atlas
 
     def state_dict(self) -> dict[str, Any]:
         def table(rows: Any, width: int) -> torch.Tensor:

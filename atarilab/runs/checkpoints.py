@@ -2,8 +2,10 @@
 
 import dataclasses
 import pickle
+import struct
 import sys
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +14,8 @@ import torch
 
 from atarilab import launcher
 from atarilab.errors import RunError, UsageError
-from atarilab.runs import files
+from atarilab.runs import files, store
+from atarilab.runs.config import imports_code
 
 FORMAT_VERSION = 1
 LATEST, PREVIOUS, BEST = "latest.pt", "previous.pt", "best.pt"
@@ -36,11 +39,13 @@ class Checkpoint:
     """For each part that is a network, the arguments that build it."""
     step: int
     parts: dict[str, Any]
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    """The files of the run's store that `parts` refer to."""
 
     def env_id(self, allow_import: bool = False) -> str:
         """The environment it was trained on. An id that would import a module needs the user's consent."""
         env = str(self.config.get("env"))
-        if ":" in env and not allow_import:
+        if "env" in imports_code(self.config) and not allow_import:
             raise UsageError(
                 f"this checkpoint's environment {env!r} imports a module. If you trust it: --allow-import."
             )
@@ -77,19 +82,49 @@ def read(path: Path) -> Checkpoint:
         return Checkpoint(**contents)
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
-    except (OSError, EOFError, zipfile.BadZipFile, pickle.PickleError, RuntimeError, ValueError, KeyError, TypeError):
+    except (
+        OSError,
+        EOFError,
+        zipfile.BadZipFile,
+        pickle.PickleError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+        TypeError,
+        zlib.error,
+        struct.error,
+    ):
         raise DamagedError(f"{path} is damaged, or is not an atarilab checkpoint.") from None
 
 
-def read_newest(run_dir: Path) -> tuple[Checkpoint, Path] | None:
-    """A run's latest checkpoint or, loudly, the one before it. None if it has neither."""
-    paths = [path for name in (LATEST, PREVIOUS) if (path := run_dir / "checkpoints" / name).exists()]
+def on_host(state: Any) -> Any:
+    """A state dict, with its tensors on the CPU."""
+    if isinstance(state, dict):
+        return {key: on_host(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(on_host, state))
+    return state.cpu() if isinstance(state, torch.Tensor) else state
+
+
+def present(run_dir: Path) -> list[Path]:
+    """The checkpoints that a run could continue from, latest first."""
+    return [path for name in (LATEST, PREVIOUS) if (path := run_dir / "checkpoints" / name).exists()]
+
+
+def read_newest(run_dir: Path, pieces: store.Store | None = None) -> tuple[Checkpoint, Path] | None:
+    """A run's latest checkpoint or, loudly, the one before it. None if it has neither. `pieces` are checked too."""
+    paths = present(run_dir)
     for path in paths:
         try:
-            return read(path), path
+            checkpoint = read(path)
+            if pieces and (piece := pieces.damaged(checkpoint.pieces)):
+                raise DamagedError(f"{path} needs {piece}, which is damaged or missing.")
+            return checkpoint, path
         except DamagedError as error:
             if path == paths[-1]:
-                raise UsageError(f"{error} The run has no earlier one: restore a copy, or start a new run.") from None
+                raise UsageError(
+                    f"{error} The run has no earlier one: restore a copy, or start anew with --init-from."
+                ) from None
             print(f"warning: {error} Using {paths[-1]} instead.", file=sys.stderr)
     return None
 
@@ -97,7 +132,11 @@ def read_newest(run_dir: Path) -> tuple[Checkpoint, Path] | None:
 def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
     """The checkpoint that a user means by a file or a run folder."""
     if path.is_file():
+        if best:
+            raise UsageError(f"--best chooses among a run's checkpoints, and {path} is one already. Drop --best.")
         return read(path), path
+    if path.name == "checkpoints" and path.is_dir():
+        path = path.parent
     if not path.is_dir():
         raise UsageError(f"{path} does not exist. Name a checkpoint file or a run folder.")
     if best:
@@ -107,4 +146,6 @@ def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
         return read(file), file
     if found := read_newest(path):
         return found
+    if inner := next(path.glob("*/run.json"), None):
+        raise UsageError(f"{path} is a folder of runs. Name one of them, such as {inner.parent}.")
     raise UsageError(f"{path} holds no checkpoint. Name a run folder, or train first: {launcher.spell('train_rnd')}")

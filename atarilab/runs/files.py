@@ -1,10 +1,15 @@
-"""Writing a file so that a crash leaves the old contents or the new, never a part."""
+"""Paths, and writing a file so that a crash leaves the old contents or the new, never a part."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+
+def expand(text: str | Path) -> Path:
+    """A path as a user typed it. An unknown ~name stays as it is, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from atarilab.errors import UsageError, suggest
 from atarilab.runs import config as config_files
-from atarilab.runs import folder, settings
+from atarilab.runs import files, folder, settings
 
 T = TypeVar("T")
 C = TypeVar("C", bound=config_files.RunConfig)
@@ -27,6 +27,8 @@ _RUN_FLAGS_HELP = """
 --run-dir DIR: where the run is kept (default: a new folder under runs/). If DIR holds this run, it continues.
 
 --resume [DIR]: continue DIR (default: the latest run) with its saved settings.
+
+--allow-import: with --resume, import the environment's module or the bonus's file that the run names.
 """
 
 _COUNTS = ConstructorRegistry()
@@ -53,6 +55,7 @@ class _RunFlags(argparse.ArgumentParser):
         self.add_argument("--config")
         self.add_argument("--run-dir", "--run_dir", type=Path)
         self.add_argument("--resume", nargs="?", const="")
+        self.add_argument("--allow-import", "--allow_import", action="store_true")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
@@ -95,20 +98,25 @@ def parse_trainer(
 ) -> tuple[C, Path | None]:
     """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named."""
     chosen, rest = _RunFlags().parse_known_args(argv)
-    run_dir: Path | None = chosen.run_dir and chosen.run_dir.expanduser()
+    run_dir: Path | None = chosen.run_dir and files.expand(chosen.run_dir)
     values: dict[str, Any] = {}
     if chosen.resume is not None:
-        named = Path(chosen.resume).expanduser() if chosen.resume else None
+        named = files.expand(chosen.resume) if chosen.resume else None
         if named and run_dir and named.resolve() != run_dir.resolve():
             raise UsageError("--resume and --run-dir name different folders. To branch off a run, use --init-from.")
         run_dir = named or run_dir or folder.latest(algorithm)
         if run_dir is None or not folder.holds_run(run_dir):
             raise UsageError(f"no {algorithm} run to resume in {run_dir or folder.RUNS}. Drop --resume to start one.")
         values |= folder.saved_settings(run_dir, algorithm)
+        for name in [] if chosen.allow_import else config_files.imports_code(values):
+            if not {values[name], f"--{name}={values[name]}"} & set(rest):
+                raise UsageError(
+                    f"{run_dir} runs code: its {name} is {values[name]!r}. If you trust it: --allow-import."
+                )
     if chosen.config is not None:
-        values |= config_files.read_preset(chosen.config, presets)
+        values |= config_files.read_preset(chosen.config, presets, cls)
     names = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
-    config = parse(cls.from_values(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
+    config = parse(cls.draft(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
     if run_dir is not None:
         folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
     return config, run_dir

@@ -17,9 +17,10 @@ import filelock
 import tomli_w
 
 import atarilab
+from atarilab import launcher
 from atarilab.errors import UsageError
+from atarilab.runs import checkpoints, files, machine, settings
 from atarilab.runs import config as config_files
-from atarilab.runs import files, machine, settings
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
@@ -31,15 +32,16 @@ def holds_run(path: Path) -> bool:
     return (path / "run.json").is_file() and (path / "config.toml").is_file()
 
 
-def _description(path: Path) -> dict[str, Any]:
+def description(path: Path) -> dict[str, Any]:
+    """What run.json says."""
     try:
-        description = json.loads((path / "run.json").read_text(encoding="utf-8"))
-        version, _ = int(description["format_version"]), description["algorithm"]
+        found = json.loads((path / "run.json").read_text(encoding="utf-8"))
+        version, _ = int(found["format_version"]), found["algorithm"]
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"{path / 'run.json'} does not describe an atarilab run. Name another folder.") from None
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has run format {version}, newer than this atarilab reads. Upgrade atarilab.")
-    return dict(description)
+    return dict(found)
 
 
 def latest(algorithm: str | None = None) -> Path | None:
@@ -50,14 +52,25 @@ def latest(algorithm: str | None = None) -> Path | None:
 
     runs = [file.parent for file in RUNS.rglob("run.json") if holds_run(file.parent)]
     for path in sorted(runs, key=written, reverse=True):
-        if algorithm is None or _description(path)["algorithm"] == algorithm:
+        if algorithm is None or description(path)["algorithm"] == algorithm:
             return path
     return None
 
 
+def find_checkpoint(name: str, best: bool) -> tuple[checkpoints.Checkpoint, Path]:
+    """The checkpoint that a user means by a file, a run folder or nothing (the latest run), and its file."""
+    path = files.expand(name) if name else latest()
+    if path is None:
+        raise UsageError(
+            f"there is no run under {RUNS}/. Name a checkpoint, or train one first:\n"
+            f"{launcher.spell('train_rnd')} --config laptop --max-minutes 3"
+        )
+    return checkpoints.locate(path, best)
+
+
 def saved_settings(path: Path, algorithm: str) -> dict[str, Any]:
     """The settings of the run in `path`, which must be one of `algorithm`."""
-    found = _description(path)["algorithm"]
+    found = description(path)["algorithm"]
     if found != algorithm:
         raise UsageError(f"{path} holds a run of train_{found}.py. Use that script, or another folder.")
     return config_files.read_toml(path / "config.toml")
@@ -107,7 +120,7 @@ def _git_commit() -> str | None:
         return None
 
 
-def _describe(algorithm: str, device_name: str) -> dict[str, Any]:
+def _describe(algorithm: str, config: config_files.RunConfig, device_name: str) -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "ale-py", "numpy")}
     return {
         "format_version": FORMAT_VERSION,
@@ -115,6 +128,7 @@ def _describe(algorithm: str, device_name: str) -> dict[str, Any]:
         "command": sys.argv,
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "versions": {"atarilab": atarilab.__version__, "python": platform.python_version(), **versions},
+        "adjustable": config.adjustable(),
         "git_commit": _git_commit(),
         "hardware": {"platform": platform.platform(), "cores": machine.cores(), "device": device_name},
     }
@@ -136,7 +150,7 @@ def claim(path: Path | None, algorithm: str, config: config_files.RunConfig, dev
     try:
         if not holds_run(path):
             with files.replacing(path / "run.json") as file:
-                file.write(json.dumps(_describe(algorithm, device_name), indent=2).encode() + b"\n")
+                file.write(json.dumps(_describe(algorithm, config, device_name), indent=2).encode() + b"\n")
         with files.replacing(path / "config.toml") as file:
             tomli_w.dump(config.values(), file)
         yield path

@@ -28,13 +28,13 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def cores() -> int:
-    """How many cores this process can keep busy."""
+    """How many cores this process can keep busy. Under torchrun, the ranks on a machine share them out."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
-    return count
+    return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def physical_cores() -> int:

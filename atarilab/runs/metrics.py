@@ -1,6 +1,7 @@
 """A run's logs: metrics.jsonl, episodes.csv, evaluations.csv and TensorBoard events."""
 
 import collections
+import contextlib
 import json
 import os
 import statistics
@@ -139,6 +140,6 @@ class Logs:
 
     def close(self) -> None:
         """Flushes and closes every log."""
-        self.tensorboard.close()
-        for file in self._files.values():
-            file.close()
+        for close in (self.tensorboard.close, *(file.close for file in self._files.values())):
+            with contextlib.suppress(OSError):  # a full disk has been reported by the write that met it
+                close()

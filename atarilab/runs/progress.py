@@ -32,10 +32,10 @@ def format_count(count: int) -> str:
 class Progress:
     """Shows one phase of a run: steps done, steps/s, time left and a note."""
 
-    def __init__(self, label: str, total: int, done: int = 0, deadline: float = math.inf) -> None:
+    def __init__(self, label: str, total: int, done: int = 0, deadline: float = math.inf, silent: bool = False) -> None:
         self._label, self._total, self._deadline = label, total, deadline
         self._history = collections.deque([(time.monotonic(), done)])
-        self._next_line = 0.0
+        self._next_line, self._silent = 0.0, silent
         console = rich.console.Console()
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
@@ -44,7 +44,7 @@ class Progress:
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
             refresh_per_second=2,
-            disable=not console.is_interactive,
+            disable=silent or not console.is_interactive,
         )
         self._task = self._bar.add_task(f"{format_count(done)}/{format_count(total)} steps", total=total)
         self._bar.update(self._task, completed=done)
@@ -70,6 +70,6 @@ class Progress:
         counts = f"{format_count(done)}/{format_count(self._total)}"
         text = f"{counts}  {speed:,.0f} steps/s  {format_duration(left) if speed else '?'} left  {note}".rstrip()
         self._bar.update(self._task, completed=done, description=text)
-        if self._bar.disable and (now >= self._next_line or done >= self._total):
+        if self._bar.disable and not self._silent and (now >= self._next_line or done >= self._total):
             print(f"{self._label}  {text}", flush=True)
             self._next_line = now + _SECONDS_BETWEEN_LINES

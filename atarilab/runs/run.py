@@ -1,6 +1,7 @@
 """A run in progress: what a training loop calls to log, save and know when to stop."""
 
 import contextlib
+import copy
 import math
 import shlex
 import statistics
@@ -10,13 +11,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from atarilab import launcher
-from atarilab.errors import RunError, UsageError, note
-from atarilab.runs import atlas, checkpoints, folder, metrics, progress, signals
-from atarilab.runs.config import RunConfig
+from atarilab.analysis import pyramid
+from atarilab.errors import RunError
+from atarilab.learning.ranks import SOLO, Ranks
+from atarilab.runs import atlas, checkpoints, files, folder, metrics, progress, saving, signals
+from atarilab.runs.config import RunConfig, imports_code
 from atarilab.worlds.games import Game
+
+_LONG_ITERATION = 5.0  # seconds
+_ATLAS_SECONDS = 30.0
 
 
 class Run:
@@ -34,37 +39,47 @@ class Run:
         parts: Mapping[str, checkpoints.Stateful],
         blueprints: dict[str, dict[str, Any]],
         device_name: str,
+        ranks: Ranks = SOLO,
     ) -> None:
-        self.algorithm, self.config, self.blueprints = algorithm, config, blueprints
+        self.algorithm, self.config, self.blueprints, self.ranks = algorithm, config, blueprints, ranks
         self.parts = {**parts, "run": self}
         self.step = 0
         self.scoreboard, self.atlas = metrics.Scoreboard(), atlas.Atlas()
+        self._saver = saving.Saver(algorithm, config, self.parts, blueprints)
         self._requested_dir, self._device_name = run_dir, device_name
         self._best = -math.inf
         self._logged_step = self._games_at_last_point = 0
         self._evaluation: dict[str, float] = {}
         self._evaluation_note = ""
-        self._shown_at = 0.0
-        self._seconds = 0.0
+        self._shown_at = self._saved_at = self._seconds = 0.0
+        self._atlas_at, self._mapped_games = -math.inf, 0
         self._log_sizes: dict[str, int] | None = None
         self._stop = signals.StopRequest()
         self._bar: progress.Progress | None = None
+        self._iteration_seconds = math.inf
+        self._fallback: checkpoints.Checkpoint | None = None
 
     def __enter__(self) -> Self:
-        if self.config.init_from and not (self._requested_dir and (self._requested_dir / "checkpoints").exists()):
-            self._load_weights(Path(self.config.init_from).expanduser())
+        if self.config.init_from and not (self._requested_dir and checkpoints.present(self._requested_dir)):
+            self._saver.load_weights(files.expand(self.config.init_from))
+        for name in self.blueprints:  # one that cannot be saved is refused before a folder is made
+            self.parts[name].state_dict()
         with contextlib.ExitStack() as stack:
             self.dir = stack.enter_context(
                 folder.claim(self._requested_dir, self.algorithm, self.config, self._device_name)
             )
-            resumed = self._restore()
+            resumed = self._saver.open(self.dir)
+            self.step = resumed.step if resumed else 0
+            if self.ranks.count > 1:
+                states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.blueprints}
+                self.ranks.first((self.dir, self.config.values(), self.step, checkpoints.on_host(states)))
+            stack.enter_context(self._stop)
             self.logs = metrics.Logs(self.dir, self.step, self._log_sizes)
             stack.callback(self.logs.close)
-            stack.enter_context(self._stop)
             now = time.monotonic()
             self._origin = now - self._seconds
             self._last_point = (self.step, now)
-            self._saved_at = now
+            self._saved_at, self._mapped_games = now, self.scoreboard.games
             self.deadline = now + 60 * self.config.max_minutes if self.config.max_minutes else math.inf
             if not resumed:
                 self.save()
@@ -74,21 +89,27 @@ class Run:
         print(f"Run folder  {self.dir}{continuing}", flush=True)
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
         with self._stack:
             if isinstance(error, FloatingPointError):
                 raise self._diverged(str(error)) from None
-            if error_type is not None:  # the state may be half updated, so the last checkpoint stands
-                return
-            if not self._was_finished:
-                self.save()
-        path = shlex.quote(str(self.dir))
+            if self._fallback and isinstance(error, signals.Abandoned | RunError):
+                self._saver.write_latest(self._fallback)
+            if error is not None and not isinstance(error, signals.Abandoned):
+                return False  # the state may be half updated, so the last checkpoint stands
+            if error is None and not self.ranks.first(self._was_finished):
+                try:
+                    self.save()
+                except FloatingPointError as cause:
+                    raise self._diverged(str(cause)) from None
+        path = shlex.quote(str(self.dir)) + " --allow-import" * bool(imports_code(self.config.values()))
         if self._was_finished:
             print(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
         elif self.finished:
             print(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {path}")
         else:
             print(f"Saved at step {self.step:,}. Go on: {launcher.spell('train_' + self.algorithm)} --resume {path}")
+        return True
 
     @property
     def seconds(self) -> float:
@@ -142,6 +163,19 @@ class Run:
         self._origin += pause
         self._last_point = (self._last_point[0], self._last_point[1] + pause)
 
+    @contextlib.contextmanager
+    def iteration(self) -> Iterator[None]:
+        """For work in the middle of which the state is not whole. A stop need not wait for a long one to end.
+
+        The state is copied first, and a signal then ends the run's block and saves the copy.
+        """
+        if long := self.ranks.first(self._iteration_seconds > _LONG_ITERATION):
+            self._fallback = copy.deepcopy(self._take())
+        start = time.monotonic()
+        with self._stop.abandoning() if long else contextlib.nullcontext():
+            yield
+        self._iteration_seconds, self._fallback = time.monotonic() - start, None
+
     def advance(self, steps: int, games: Sequence[Game]) -> None:
         """Counts `steps` more steps, in which `games` ended."""
         self.step += steps
@@ -184,24 +218,28 @@ class Run:
         if self.scoreboard.games > self._games_at_last_point and not getattr(self.config, "eval_steps", 0):
             self.save_if_best(scores["score/mean"], provisional=self.scoreboard.games < metrics.SCORE_WINDOW)
         self._games_at_last_point = self.scoreboard.games
+        if now - self._atlas_at > _ATLAS_SECONDS:
+            self._write_atlas()
         self._show()
 
     def save_if_best(self, score: float, provisional: bool = False) -> None:
         """Keeps the networks if `score` is the highest so far. Any later score replaces a provisional one."""
         if score > self._best:
             self._best = -math.inf if provisional else score
-            checkpoints.write(self._checkpoint(self.blueprints), self.dir / "checkpoints" / checkpoints.BEST)
+            self._saver.write_best(self.step)
 
     def save_if_due(self) -> None:
         """Saves if `checkpoint_minutes` have passed since the last save."""
-        if self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes:
+        if self.ranks.first(self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes):
             self.save()
 
     def save(self) -> None:
         """Writes the latest checkpoint, keeping the one before it."""
-        self._log_sizes, self._seconds = self.logs.sync(), self.seconds
-        saved = self.dir / "checkpoints"
-        checkpoints.write(self._checkpoint(self.parts), saved / checkpoints.LATEST, saved / checkpoints.PREVIOUS)
+        if self.scoreboard.games > self._mapped_games and (picture := pyramid.draw(self.atlas)):
+            self.logs.write_image("maps/pyramid", picture, self.step)
+        self._mapped_games = self.scoreboard.games
+        self._saver.write_latest(self._take())
+        self._write_atlas()
         self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -231,54 +269,14 @@ class Run:
     def _diverged(self, cause: str) -> RunError:
         return RunError(
             f"training diverged at step {self.step:,}: {cause}. The last good checkpoint is kept in {self.dir}.\n"
-            "Try a lower --lr, or set --max-grad-norm."
+            "Start again, or from it with --init-from, with a lower --lr or with --max-grad-norm."
         )
 
-    def _checkpoint(self, names: Iterable[str]) -> checkpoints.Checkpoint:
-        for name in self.blueprints:
-            network = self.parts[name]
-            if isinstance(network, nn.Module) and not all(p.isfinite().all() for p in network.parameters()):
-                raise self._diverged(f"the weights of the {name} are not finite")
-        states = {name: self.parts[name].state_dict() for name in names}
-        return checkpoints.Checkpoint(self.algorithm, self.config.values(), self.blueprints, self.step, states)
+    def _take(self) -> checkpoints.Checkpoint:
+        self._log_sizes, self._seconds = self.logs.sync(), self.seconds
+        return self._saver.take(self.step, self.parts)
 
-    def _restore(self) -> bool:
-        found = checkpoints.read_newest(self.dir)
-        if found is None:
-            log = self.dir / "metrics.jsonl"
-            if log.exists() and log.stat().st_size:
-                raise UsageError(f"{self.dir} has logs but no checkpoint. Restore one, or choose another --run-dir.")
-            return False
-        checkpoint, path = found
-        saved_config = type(self.config).from_values(checkpoint.config)
-        if changed := self.config.conflicts(saved_config):
-            was = getattr(saved_config, changed[0])
-            raise UsageError(f"{path} was trained with {changed[0]} = {was!r}. Put that back in config.toml.")
-        if missing := self.parts.keys() - checkpoint.parts.keys():
-            raise UsageError(f"{path} lacks the state of the {min(missing)}. Start from its weights with --init-from.")
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint.parts[name])
-        self.step = checkpoint.step
-        latest = path.with_name(checkpoints.LATEST)
-        if path != latest and latest.exists():  # or the next save would rotate it over the good one
-            latest.replace(latest.with_suffix(".damaged"))
-        return True
-
-    def _load_weights(self, source: Path) -> None:
-        checkpoint, path = checkpoints.locate(source)
-        shared = [name for name in self.blueprints if name in checkpoint.blueprints]
-        if shared[:1] != list(self.blueprints)[:1]:
-            raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
-        for name in shared:
-            theirs = checkpoint.blueprints[name]
-            differences = [
-                f"{key} is {theirs.get(key)} there, {value} here"
-                for key, value in self.blueprints[name].items()
-                if theirs.get(key) != value
-            ]
-            if not differences:
-                self.parts[name].load_state_dict(checkpoint.parts[name])
-            elif name == shared[0]:
-                raise UsageError(f"--init-from: the {name} differs ({'; '.join(differences)}). Use the same settings.")
-            else:
-                note(f"--init-from: the {name} has other settings there, so it starts afresh.")
+    def _write_atlas(self) -> None:
+        if self.atlas.first_visits:
+            self.atlas.write(self.dir)
+            self._atlas_at = time.monotonic()

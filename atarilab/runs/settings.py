@@ -1,10 +1,13 @@
 """Typed, range-checked settings: the base of every config dataclass."""
 
+import copy
 import dataclasses
 import decimal
+import functools
 import math
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from atarilab.errors import UsageError, suggest
@@ -36,6 +39,9 @@ Fraction = Annotated[float, Range(0, 1)]
 
 Switch = Literal["auto", "on", "off"]
 
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+"""A count that may have a decimal point, or a point between its thousands."""
+
 _LARGEST_FLOAT32 = 3.4e38
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9}
 
@@ -48,6 +54,8 @@ def flag(name: str) -> str:
 def parse_count(text: str) -> int:
     """Reads 100000, 100_000, 1e5, 100k or 0.1M."""
     digits = text.strip().lower()
+    if THOUSANDS.fullmatch(digits):
+        raise ValueError(f"{text} could be read in two ways. Write {digits.replace('.', '')} or {float(digits):g}")
     multiplier = _MULTIPLIERS.get(digits[-1:], 1)
     try:
         number = decimal.Decimal(digits[:-1] if multiplier > 1 else digits) * multiplier
@@ -58,13 +66,16 @@ def parse_count(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number such as 100000, 1e5, 100k or 10M")
 
 
-def _fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
+def _read_fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
     """Each setting's type and markers."""
     hints = typing.get_type_hints(cls, include_extras=True)
     return {
         name: (hint.__origin__, hint.__metadata__) if typing.get_origin(hint) is Annotated else (hint, ())
         for name, hint in hints.items()
     }
+
+
+_fields: Callable[[type], dict[str, tuple[Any, tuple[object, ...]]]] = functools.cache(_read_fields)
 
 
 def _convert(value: object, kind: Any) -> Any:
@@ -94,24 +105,41 @@ class Settings:
     """Converts each field to its declared type and checks its range."""
 
     def __post_init__(self) -> None:
-        for name, (kind, markers) in _fields(type(self)).items():
-            try:
-                value = _convert(getattr(self, name), kind)
-            except ValueError as error:
-                raise UsageError(f"{flag(name)}: {error}.") from None
-            for marker in markers:
-                if isinstance(marker, Range) and value not in marker:
-                    raise UsageError(f"{flag(name)} must be {marker}, not {value}.")
-            object.__setattr__(self, name, value)
+        for name in _fields(type(self)):
+            object.__setattr__(self, name, self.read(name, getattr(self, name)))
+
+    @classmethod
+    def read(cls, name: str, value: object) -> Any:
+        """`value` as the setting `name` takes it. An unknown name or a bad value is refused."""
+        if name not in (known := _fields(cls)):
+            raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
+        kind, markers = known[name]
+        try:
+            converted = _convert(value, kind)
+        except ValueError as error:
+            raise UsageError(f"{flag(name)}: {error}.") from None
+        for marker in markers:
+            if isinstance(marker, Range) and converted not in marker:
+                raise UsageError(f"{flag(name)} must be {marker}, not {converted}.")
+        return converted
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """The defaults with `values` on top. Unknown keys are refused."""
-        known = _fields(cls)
-        for name in values:
-            if name not in known:
-                raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
-        return cls(**values)
+        return cls(**{name: cls.read(name, value) for name, value in values.items()})
+
+    @classmethod
+    def draft(cls, values: Mapping[str, Any]) -> Self:
+        """As `from_values`, but without asking whether the settings go together: more may yet be put on top."""
+        settings = copy.copy(cls())
+        for name, value in values.items():
+            object.__setattr__(settings, name, cls.read(name, value))
+        return settings
+
+    @classmethod
+    def adjustable(cls) -> list[str]:
+        """The settings that may change when a run is continued."""
+        return [name for name, (_, markers) in _fields(cls).items() if ADJUSTABLE in markers]
 
     @classmethod
     def subset_of(cls, values: Mapping[str, Any]) -> Self:

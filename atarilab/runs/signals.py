@@ -1,10 +1,17 @@
 """Turning stop signals into a request that the training loop answers when its state is whole."""
 
+import contextlib
+import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Abandoned(BaseException):
+    """A stop signal came during work that may be thrown away."""
 
 
 def leave_to_parent() -> None:
@@ -13,23 +20,76 @@ def leave_to_parent() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """A process started inside this block is deaf to stop signals from its first instant, not just once it is up."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _say(words: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, words)  # print() may be the very call that the signal interrupted
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def exiting_cleanly() -> contextlib.AbstractContextManager[None]:
+    """Around a whole trainer: until a `StopRequest` takes over there is nothing to save, so a signal just exits."""
+
+    def leave(*_: object) -> None:
+        _say(b"Stopped, with nothing to save.\n")
+        raise SystemExit(0)
+
+    return _handling(leave)
+
+
 class StopRequest:
     """While active, the first stop signal sets `received`, and a second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
-        self.received = False
-        self._previous: dict[int, Any] = {}
+        self.received = self._abandonable = False
+        self._context = _handling(self._handle)
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        self._context.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self._context.__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """Inside this block, a stop signal raises `Abandoned`."""
+        try:
+            self._abandonable = True
+            if self.received:
+                raise Abandoned
+            yield
+        finally:
+            self._abandonable = False
 
     def _handle(self, number: int, _frame: object) -> None:
-        if self.received and number == signal.SIGINT:
-            raise KeyboardInterrupt
+        if self.received:
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            return
         self.received = True
+        _say(b"\nStopping." + b" Another Ctrl-C quits at once, without saving." * (number == signal.SIGINT) + b"\n")
+        if self._abandonable:
+            raise Abandoned

@@ -4,6 +4,7 @@ Workers take steps until their sum reaches a limit that the owner sets, and then
 overtaken, however long it takes.
 """
 
+import contextlib
 import dataclasses
 import time
 import traceback
@@ -87,9 +88,10 @@ def _serve(
     link = Link(index, pipe, board)
     try:
         work(link, *args)
-    except Exception:
+    except Exception as error:
         link.send(urgent=True)
-        pipe.send(shard.Failure(traceback.format_exc()))
+        diverged = isinstance(error, FloatingPointError)
+        pipe.send(shard.Failure(str(error) if diverged else traceback.format_exc(), diverged))
 
 
 class Team:
@@ -148,9 +150,10 @@ class Team:
         """Ends the workers, and reads their last reports."""
         self._board[_LIMIT] = _DISMISSED
         processes.end(self._workers)
-        for index, pipe in enumerate(self._pipes):
-            self._read(index)
-            pipe.close()
+        with contextlib.ExitStack() as stack:
+            for index, pipe in enumerate(self._pipes):
+                stack.callback(pipe.close)
+                self._read(index)
 
     def _read(self, index: int) -> str | None:
         """Takes in a worker's reports. Returns what became of it, if it has ended."""
@@ -158,6 +161,8 @@ class Team:
             while self._pipes[index].poll():
                 message = self._pipes[index].recv()
                 if isinstance(message, shard.Failure):
+                    if message.diverged:  # the shared weights are the cause, and must not be saved
+                        raise FloatingPointError(message.traceback)
                     return f"raised:\n{message.traceback}"
                 self._reports.append(message)
                 self._idle_at[index], self._silences[index] = message.idle_at, 0

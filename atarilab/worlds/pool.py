@@ -1,6 +1,7 @@
 """Many environments, stepped by a few processes through shared memory."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -78,6 +79,7 @@ class Pool:
         half = num_envs // 2
         self.groups = [slice(0, half), slice(half, num_envs)] if self.overlap else [slice(0, num_envs)]
         action_dtype = np.float32 if self.spaces.continuous else np.int64
+        shard.require_shared(2 * num_envs * math.prod(self.obs_shape) * obs_dtype.itemsize, "Use fewer environments.")
         shared = {
             "obs": shard.SharedArray((num_envs, *self.obs_shape), obs_dtype),
             "final_obs": shard.SharedArray((num_envs, *self.obs_shape), obs_dtype),
@@ -140,11 +142,11 @@ class Pool:
 
     def state_dict(self) -> dict[str, Any]:
         states = {index: state for share in self._call("get_states") for index, state in share.items()}
-        return {"envs": [states[index] for index in range(self.num_envs)], "obs": self.obs.tobytes()}
+        return {"envs": [states[index] for index in range(self.num_envs)], "obs": [row.tobytes() for row in self.obs]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._call("set_states", state["envs"])
-        self.obs[:] = np.frombuffer(state["obs"], self.obs.dtype).reshape(self.obs.shape)
+        self.obs[:] = np.frombuffer(b"".join(state["obs"]), self.obs.dtype).reshape(self.obs.shape)
 
     def close(self) -> None:
         """Ends the workers."""

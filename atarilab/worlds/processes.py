@@ -8,8 +8,11 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from atarilab.runs import signals
 
 SPAWN = multiprocessing.get_context("spawn")
 _PR_SET_PDEATHSIG = 1
@@ -26,18 +29,27 @@ def start(target: Callable[..., None], *args: Any, import_main: bool = True) -> 
     try:
         if not import_main:
             sys.modules["__main__"] = types.ModuleType("__main__")
-        process.start()
+        with signals.blocked():
+            if os.name == "posix":
+                resource_tracker.ensure_running()  # now, as starting it unblocks two of the signals
+        with signals.blocked():
+            process.start()
     finally:
         sys.modules["__main__"] = main
     return process
+
+
+def when_parent_dies(signal_name: str) -> None:
+    """On Linux, has the kernel send this process that signal then."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, getattr(signal, signal_name))
 
 
 def die_with_parent() -> None:
     """For workers: ends this process when its parent ends, even if it is busy or hung at the time."""
     parent = multiprocessing.parent_process()
     assert parent is not None
-    if sys.platform == "linux":  # the kernel needs no help from a thread, which a hang in C code could starve
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    when_parent_dies("SIGKILL")  # the kernel needs no help from a thread, which a hang in C code could starve
 
     def watch() -> None:
         parent.join()

@@ -1,19 +1,36 @@
 """One process's share of a pool: its environments, the memory it writes to, and the worker's loop."""
 
 import math
+import os
+import shutil
+import tempfile
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from atarilab.runs import signals
+from atarilab.errors import UsageError
+from atarilab.runs import machine, signals
 from atarilab.worlds import processes
 from atarilab.worlds.games import Game
 
 EnvFactory = Callable[[], Any]
 """Makes a Gymnasium environment that also has `action_names`, `state_dict` and `load_state_dict`. It must pickle."""
+
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+def require_shared(size: int, advice: str) -> None:
+    """Refuses shared memory that cannot fit, which would otherwise kill the process when first written to."""
+    places = [place for place in (_SHARED_MEMORY, Path(tempfile.gettempdir())) if place.is_dir()]  # as Python chooses
+    if os.name == "posix" and size > (free := max(shutil.disk_usage(place).free for place in places)):
+        raise UsageError(
+            f"{machine.format_bytes(size)} of shared memory is needed, and {machine.format_bytes(free)} is free. "
+            f"{advice} Or enlarge /dev/shm (Docker: --shm-size)."
+        )
 
 
 class SharedArray:
@@ -32,6 +49,7 @@ class Failure(NamedTuple):
     """A worker's reply when it has raised."""
 
     traceback: str
+    diverged: bool = False
 
 
 class Shard:

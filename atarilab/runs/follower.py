@@ -1,0 +1,58 @@
+"""The run as ranks other than 0 see it: they keep step with its saves, and write and show nothing."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from atarilab.errors import UsageError
+from atarilab.runs import signals
+from atarilab.runs.run import Run
+from atarilab.worlds.games import Game
+
+
+class Follower(Run):
+    """Gets its state from rank 0, so it needs no access to the run folder."""
+
+    def __enter__(self) -> Self:
+        nothing: Any = None
+        self.dir, config, self.step, states = self.ranks.first(nothing)
+        if changed := self.config.conflicts(type(self.config).from_values(config)):
+            raise UsageError(f"rank {self.ranks.index} has another {changed[0]} than rank 0. Give all one command.")
+        for name, state in states.items():
+            self.parts[name].load_state_dict(state)
+        self.deadline = math.inf
+        self._stop.__enter__()
+        if "run" not in states:
+            self.save()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
+        try:
+            if error_type is None and not self.ranks.first(False):
+                self.save()
+        finally:
+            self._stop.__exit__()
+        return isinstance(error, signals.Abandoned)
+
+    @property
+    def active(self) -> bool:
+        """Only rank 0 knows when the run is over."""
+        return not self.told_to_stop
+
+    def announce(self, protocol: str, memory: str) -> None:
+        pass
+
+    def start_training(self) -> None:
+        pass
+
+    def add_games(self, games: Iterable[tuple[int, Game]]) -> None:
+        pass
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        pass
+
+    def save(self) -> None:
+        self._take()
+
+    def _take(self) -> Any:
+        return [part.state_dict() for part in self.parts.values()]
