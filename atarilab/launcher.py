@@ -14,7 +14,17 @@ COMMANDS = {
     "train-dqn": "train Rainbow, or another agent of the DQN family",
     "train-a3c": "train A3C, feed-forward or with an LSTM",
     "enjoy": "watch or record a trained agent",
+    "evaluate": "score a trained agent on whole games",
+    "report": "write a page that says whether a run is stuck, and why",
+    "compare": "draw the learning curves of many runs",
+    "sweep": "train a grid of games, seeds and settings",
 }
+IN_PACKAGE = {
+    "report": "atarilab.analysis.report",
+    "compare": "atarilab.analysis.compare",
+    "sweep": "atarilab.sweeps.sweep",
+}
+"""The commands that are not scripts, and their modules."""
 
 
 def scripts_folder() -> Path:
@@ -48,4 +58,4 @@ def main(argv: Sequence[str] | None = None, name: str = "atarilab") -> None:
             raise UsageError(f"unknown command {command!r}.{suggest(command, COMMANDS)} The commands are {known}.")
     sys.path.insert(0, str(scripts_folder()))  # ahead of the user's own utils.py; spawned workers inherit it
     sys.argv = [f"{name} {command}", *rest]
-    importlib.import_module(command.replace("-", "_")).main(rest)
+    importlib.import_module(IN_PACKAGE.get(command, command.replace("-", "_"))).main(rest)

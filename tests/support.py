@@ -17,11 +17,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from atarilab.exploration.settings import BonusConfig
 from atarilab.runs import checkpoints, settings
 from atarilab.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
+OTHER_BONUSES = [
+    f.name for f in dataclasses.fields(BonusConfig) if f.name.startswith(("nov", "hash", "blo", "cell", "dora"))
+]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -36,6 +36,7 @@ from support import (
 )
 
 QUICK = {"env": "toys:Counter-v0", "threads": 1, "env_processes": 1, "device": "cpu", "workers": 1, "eval_steps": 0}
+QUICK |= {"clip_rewards": "on"}
 
 
 def make_worker(device=CPU, **settings):
@@ -68,7 +69,7 @@ def test_a_workers_updates_equal_the_papers_loop_in_float64(policy, clip):
 
     def one_step(obs, state):
         output = net(obs.double()[None, None], state, torch.zeros(1, 1, dtype=torch.bool))
-        return output.log_probs[0, 0], output.values[0, 0, 0], output.state
+        return output.distribution.log_probs[0, 0], output.values[0, 0, 0], output.state
 
     for _ in range(12):
         segment, steps = worker.play(), []
@@ -128,7 +129,7 @@ def test_the_network_has_the_papers_size():
 
 
 CHANGES = [
-    ({}, {"env": "toys:Counter-v0", "seed": 2, "envs_per_worker": 2, "t_max": 3, "clip_rewards": False, "lr": 0.01}),
+    ({}, {"env": "toys:Counter-v0", "seed": 2, "envs_per_worker": 2, "t_max": 3, "clip_rewards": "off", "lr": 0.01}),
     ({}, {"policy": "lstm", "encoder": "nature", "whiten_obs": True, "gamma": 0.5, "gae_lambda": 0.5}),
     ({}, {"entropy_weight": 1, "value_weight": 1, "optimiser": "adam", "lr_decay": False, "rmsprop_eps": 1e-3}),
     ({}, {"rmsprop_decay": 0.5, "max_grad_norm": 0.01}),

@@ -13,6 +13,7 @@ import envs
 import models
 import train_dqn
 from atarilab.errors import RunError
+from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.learning.replay import Replay
 from atarilab.runs import checkpoints, config, memory
 from atarilab.worlds.pool import Pool
@@ -32,6 +33,7 @@ from support import (
 )
 
 QUICK = {"threads": 1, "env_processes": 1, "device": "cpu", "hidden": 16, "eval_steps": 0, "replay_size": 10_000}
+QUICK |= {"clip_rewards": "on"}
 TOY = QUICK | {"env": "toys:Dots-v0", "encoder": "der", "num_envs": 2, "total_steps": 40, "learning_starts": 16}
 TOY |= {"batch_size": 4, "target_steps": 12, "lr": 1e-2, "quantiles": 4, "log_steps": 10}
 
@@ -145,7 +147,7 @@ def test_only_actions_and_priorities_come_back_from_the_device():
 EPSILON = {"noisy": False, "epsilon_steps": 20, "epsilon_start": 0.6}
 SOFT = {"munchausen": True}
 CHANGES = [
-    ({}, {"env": "toys:Counter-v0", "seed": 2, "num_envs": 1, "clip_rewards": False, "gamma": 0.5, "head": "qr"}),
+    ({}, {"env": "toys:Counter-v0", "seed": 2, "num_envs": 1, "clip_rewards": "off", "gamma": 0.5, "head": "qr"}),
     ({}, {"double": False, "dueling": False, "noisy": False, "n_step": 1, "prioritised": False, "munchausen": True}),
     ({}, {"encoder": "nature", "hidden": 8, "sigma0": 0.1, "atoms": 11, "v_min": -5, "v_max": 5, "lr": 1e-3}),
     ({}, {"replay_size": 32, "learning_starts": 20, "steps_per_update": 2, "target_steps": 4, "batch_size": 5}),
@@ -155,6 +157,10 @@ CHANGES = [
     (
         SOFT,
         {"munchausen_temperature": 1, "munchausen_scale": 0, "munchausen_clip": 1e-3, "munchausen_network": "online"},
+    ),
+    (
+        {"head": "q"},
+        {"bootstrap_heads": 2, "prior_scale": 1, "monte_carlo": 0.5, "start_bias": 1, "subtract_reward": 1},
     ),
     (EPSILON, {"epsilon_start": 0, "epsilon_end": 1, "epsilon_steps": 1, "epsilon_until": 2}),
 ]
@@ -168,7 +174,7 @@ def test_every_hyperparameter_changes_what_is_learned():
         return learner.agent.online.state_dict()
 
     tried = {name for _, changes in CHANGES for name in changes}
-    assert tried == hyperparameters(train_dqn.Config, envs.EnvConfig) - {"init_from", "eval_epsilon"}
+    assert tried == hyperparameters(train_dqn.Config, envs.EnvConfig, ReplayBonusConfig) - {"init_from", "eval_epsilon"}
     assert same(learned(), learned())
     for context, changes in CHANGES:
         base = learned(**context)
@@ -183,7 +189,8 @@ def test_eval_epsilon_changes_the_evaluation():
 @pytest.mark.parametrize("preset", sorted(train_dqn.PRESETS.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_preset_makes_an_update(preset):
     learner = learner_for(
-        **config.read_toml(preset) | {"num_envs": 1, "learning_starts": 20, "replay_size": 99, "batch_size": 2}
+        **config.read_preset(preset.stem, preset.parent)
+        | {"num_envs": 1, "learning_starts": 20, "replay_size": 199, "batch_size": 2}
     )
     play(learner, 21)
     assert learner.updates == 1

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import envs
 import models
 from atarilab.errors import UsageError
+from atarilab.exploration import catalogue
 from atarilab.learning import dense, encoders, normalisers, patches
 
 
@@ -63,9 +64,11 @@ def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     assert_equals_plain(encoders.build("small", images.shape[1:], slope=0.9), torch.tensor(images))
 
 
-def test_frames_that_are_too_small_are_refused():
+def test_small_frames_get_the_tiny_encoder_with_a_note_and_smaller_ones_are_refused(capsys):
+    assert encoders.build("rnd", (1, 24, 24)).num_features == 400
+    assert "tiny" in capsys.readouterr().err
     with pytest.raises(UsageError, match="--frame-size"):
-        encoders.build("rnd", (4, 30, 30))
+        encoders.build("rnd", (4, 6, 6))
 
 
 def test_the_networks_have_the_sizes_of_the_papers_code():
@@ -73,5 +76,5 @@ def test_the_networks_have_the_sizes_of_the_papers_code():
         return sum(weight.numel() for weight in network.parameters())
 
     cnn, gru = (models.PpoPolicy((4, 84, 84), 18, "rnd", recurrent, "residual", 2) for recurrent in (False, True))
-    rnd = models.build_rnd((1, 84, 84), "nature", 512, 5)
+    rnd = catalogue.build((1, 84, 84), 18, False, {"bonus": "rnd"})
     assert list(map(size, (cnn, gru, rnd.target, rnd.predictor))) == [1_223_156, 1_227_444, 1_677_984, 2_203_296]

@@ -69,7 +69,7 @@ def test_the_player_is_the_trained_policy_with_its_memory(trained):
     expected, player = policy(obs, torch.zeros(1, 256), starts), models.load_player(checkpoint, CPU)
     for t in range(4):
         decision = player.act(obs[t].numpy(), starts[t].numpy(), np.random.default_rng(0))
-        np.testing.assert_allclose(decision.preferences, expected.log_probs[t].exp().detach(), rtol=1e-4)
+        np.testing.assert_allclose(decision.preferences, expected.distribution.log_probs[t].exp().detach(), rtol=1e-4)
         np.testing.assert_allclose(decision.traces["value of bonus"], expected.values[t, :, 1].detach(), atol=1e-6)
         assert decision.traces["raw bonus"] > 0
 

@@ -141,7 +141,7 @@ def test_rooms_follow_the_player():
     assert envs.make_env("montezuma_revenge").reset(seed=0)[1]["room"] == 1
 
 
-@pytest.mark.parametrize("name", ["montezuma_revenge", "toys:Dots-v0"])
+@pytest.mark.parametrize("name", ["montezuma_revenge", "qbert", "toys:Dots-v0"])
 def test_a_restored_environment_never_diverges(name, tmp_path):
     config = envs.EnvConfig(sticky_prob=0.6, noop_max=5, life_loss_terminal=True, max_episode_steps=70)
     original, copy = envs.make_env(name, config), envs.make_env(name, config)

@@ -41,7 +41,7 @@ def test_the_pins_are_within_the_ranges(file, ranges):
 def test_the_wheel_and_the_launcher_know_every_script():
     carried = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
     assert carried == {name: f"atarilab/scripts/{name}" for name in ["configs", *(f"{stem}.py" for stem in TOP_LEVEL)]}
-    assert {command.replace("-", "_") for command in launcher.COMMANDS} == SCRIPTS
+    assert {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()} == SCRIPTS
 
 
 def test_imports_point_one_way():
@@ -57,8 +57,9 @@ def test_an_emulator_worker_never_loads_torch():
 @pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*/*.toml")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_a_preset_is_valid_and_holds_only_differences(preset):
     config_class = importlib.import_module(f"train_{preset.parent.name}").Config
-    values, defaults = config_files.read_toml(preset), config_class().values()
-    resolved = config_class.from_values(values).values()
+    values = config_files.read_toml(preset)
+    inherited = config_files.read_preset(values.pop("extends"), preset.parent) if "extends" in values else {}
+    defaults, resolved = (config_class.from_values(inherited | own).values() for own in ({}, values))
     assert [name for name in values if resolved[name] == defaults[name]] == []
 
 

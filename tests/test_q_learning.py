@@ -198,7 +198,10 @@ VARIETY = [{}, {"head": "iqn", "encoder": "impala", "munchausen": True}, {"head"
 @pytest.mark.parametrize("settings", VARIETY)
 def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
     meta = torch.device("meta")
-    agent, batch = make_agent(meta, IMAGES, **settings), _pytree.tree_map(lambda t: t.to(meta), make_batch(IMAGES))
+    agent, batch = (
+        make_agent(meta, IMAGES, **settings),
+        _pytree.tree_map(lambda t: t if t is None else t.to(meta), make_batch(IMAGES)),
+    )
     with StrictDevice() as device:
         assert agent.update(*batch)["loss/total"].is_meta
     assert device.waits == 0
@@ -218,6 +221,6 @@ def test_the_compiled_loss_is_one_graph_with_the_same_numbers(monkeypatch):
 def test_cuda_speedups_give_the_plain_numbers(settings, speedup):
     def losses(**more):
         agent = make_agent(torch.device("cuda"), IMAGES, noisy=False, **settings, **more)
-        return [agent.update(*(t.cuda() for t in make_batch(IMAGES)))["loss/total"].item() for _ in range(8)]
+        return [agent.update(*(t.cuda() for t in make_batch(IMAGES)[:6]))["loss/total"].item() for _ in range(8)]
 
     assert losses(**{speedup: True}) == pytest.approx(losses(), rel=1e-2)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from atarilab.learning.replay import Replay
 from atarilab.learning.sum_tree import SumTree
+from atarilab.runs.store import MemoryStore
 from support import CPU, same
 
 GAMMA = 0.9
@@ -19,10 +20,15 @@ class World:
     def __init__(self, seed, num_envs=2, stack=3, n_step=3, slack=10, shape=(1, 2, 2), alpha=0.5):
         self.random, self.stack, self.n_step, self.shape = np.random.default_rng(seed), stack, n_step, shape
         self.capacity = Replay.smallest(num_envs, stack, n_step) + slack
-        self.new_replay = lambda: Replay(self.capacity, num_envs, shape, stack, n_step, GAMMA, alpha, CPU)
+        self.arguments, self.store = (self.capacity, num_envs, shape, stack, n_step, GAMMA, alpha, CPU), MemoryStore()
         self.replay, self.steps, self.count = self.new_replay(), [[] for _ in range(num_envs)], 0
         self.obs = np.stack([self.grown(None) for _ in range(num_envs)])
         self.replay.start(self.obs)
+
+    def new_replay(self):
+        replay = Replay(*self.arguments)
+        replay.use_store(self.store)
+        return replay
 
     def grown(self, obs):
         frame = self.random.integers(1, 256, self.shape).astype(np.uint8 if len(self.shape) == 3 else np.float32)

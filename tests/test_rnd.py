@@ -25,6 +25,7 @@ TINY = {
     "bonus_encoder": "small",
     "bonus_features": 16,
     "heads": "linear",
+    "clip_rewards": "on",
 }
 
 
@@ -33,7 +34,7 @@ def acting(device=CPU, overlap=False, **settings):
     torch.manual_seed(0)
     config = train_rnd.Config(**TINY | settings)
     with Pool(envs.factory(config.env, config), config.num_envs, 1, overlap) as pool:
-        actor = train_rnd.Actor(train_rnd.Agent(config, pool.obs_shape, pool.num_actions, device), pool)
+        actor = train_rnd.Actor(train_rnd.Agent(config, pool.spaces, device), pool)
         while actor.warmup_left:
             actor.warm_up()
         yield actor
@@ -55,7 +56,7 @@ def gradients(agent):
 @torch.no_grad()
 def test_targets_equal_a_naive_float64_calculation(time_limit):
     agent = collected(time_limit=time_limit, gamma_ext=0.9, gamma_int=0.6, gae_lambda=0.8)
-    rnd, policy, rollout = copy.deepcopy(agent.rnd).double(), agent.policy, agent.rollout
+    rnd, policy, rollout = copy.deepcopy(agent.bonus).double(), agent.policy, agent.rollout
     targets = train_rnd.estimate(agent)
 
     def value(obs):
@@ -80,7 +81,7 @@ def test_targets_equal_a_naive_float64_calculation(time_limit):
             assert float(targets.advantages[t, env]) == pytest.approx(float(2 * ext + intrinsic), rel=1e-3)
             assert targets.returns[t, env].tolist() == pytest.approx([ext + now[0], intrinsic + now[1]], rel=1e-3)
     assert endings >= {(True, False), (False, True)}
-    assert agent.rnd.whitener.count == pytest.approx(4 * 5 + 4 * 12, abs=1e-3)
+    assert agent.bonus.whitener.count == pytest.approx(4 * 5 + 4 * 12, abs=1e-3)
 
 
 @pytest.mark.parametrize("policy", ["cnn", "gru"])
@@ -89,19 +90,21 @@ def test_the_chunked_gradient_equals_that_of_the_papers_loss_on_the_whole_batch(
     agent = collected(env="toys:Dots-v0", policy=policy, predictor_share=0.5, entropy_weight=0.3)
     rollout, targets = agent.rollout, train_rnd.estimate(agent)
     rollout.log_probs += 0.2 * torch.randn(12, 4)  # so that some ratios are clipped
-    net, rnd = copy.deepcopy(agent.policy), copy.deepcopy(agent.rnd)
+    net, rnd = copy.deepcopy(agent.policy), copy.deepcopy(agent.bonus)
     torch.manual_seed(1)
     train_rnd.update(agent, targets, 0)
 
     net.encoder.share_patches = rnd.predictor.encoder.share_patches = False
     output = net(rollout.obs.all[:-1], rollout.first_state, rollout.starts[:-1])
-    actions = torch.distributions.Categorical(logits=output.log_probs.double())
+    actions = torch.distributions.Categorical(logits=output.distribution.log_probs.double())
     ratio, advantages = (actions.log_prob(rollout.actions) - rollout.log_probs).exp(), targets.advantages
     loss = -torch.min(ratio * advantages, ratio.clamp(0.9, 1.1) * advantages).mean() - 0.3 * actions.entropy().mean()
     loss += sum(0.5 * (output.values[..., k] - targets.returns[..., k]).square().mean() for k in range(2))
     torch.manual_seed(1)
     mask = torch.rand(48) < 0.5
-    loss += (rnd.error(rollout.next_frames.all.transpose(0, 1).flatten(0, 1)) * mask).sum() / mask.sum()
+    frames = rollout.next_frames.all.transpose(0, 1).flatten(0, 1)
+    errors = (rnd.predictor(frames, rnd.whitener) - rnd.target(frames, rnd.whitener)).square().mean(1)
+    loss += (errors * mask).sum() / mask.sum()
     expected = torch.autograd.grad(loss, [*net.parameters(), *rnd.predictor.parameters()])
     for weight, gradient in zip(agent.parameters, expected, strict=True):
         assert (weight.grad - gradient).norm() <= 1e-4 * gradient.norm()
@@ -121,7 +124,7 @@ def test_the_bonus_reaches_the_policys_gradient_with_no_game_reward():
     def policy_gradient(scale):
         agent = collected(env="toys:Lock-v0", value_weight=0, entropy_weight=0)
         assert not agent.rollout.rewards.any()
-        agent.rnd.target.rest[0].weight[:8] *= scale
+        agent.bonus.target.rest[0].weight[:8] *= scale
         gradients(agent)
         return agent.policy.actor[-1].weight.grad
 
@@ -131,11 +134,11 @@ def test_the_bonus_reaches_the_policys_gradient_with_no_game_reward():
 
 def test_the_predictor_learns_and_the_target_never_changes():
     agent = collected(epochs=30, lr=1e-3)
-    target, targets = copy.deepcopy(agent.rnd.target.state_dict()), train_rnd.estimate(agent)
-    before = agent.rnd.bonus(agent.rollout.next_frames).mean()
+    target, targets = copy.deepcopy(agent.bonus.target.state_dict()), train_rnd.estimate(agent)
+    before = agent.explorer.rewards().mean()
     train_rnd.update(agent, targets, 0)
-    assert agent.rnd.bonus(agent.rollout.next_frames).mean() < before / 2
-    assert same(agent.rnd.target.state_dict(), target)
+    assert agent.explorer.rewards().mean() < before / 2
+    assert same(agent.bonus.target.state_dict(), target)
 
 
 def test_plain_ppo_builds_and_stores_nothing_for_a_bonus():

@@ -8,7 +8,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import envs
 import train_rnd
-from support import assert_same_run, episodes, hyperparameters, latest, needs_cuda, points, same, scores, undocumented
+from support import (
+    OTHER_BONUSES,
+    assert_same_run,
+    episodes,
+    hyperparameters,
+    latest,
+    needs_cuda,
+    points,
+    same,
+    scores,
+    undocumented,
+)
 
 QUICK = {"threads": 1, "env_processes": 1, "device": "cpu", "heads": "linear", "bonus_features": 32}
 
@@ -40,11 +51,11 @@ ATARI |= {"encoder": "small", "bonus_encoder": "small", "frame_size": 42, "max_e
 )
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings):
     train("unbroken", **ATARI, **settings, total_steps=192)
-    target = latest(train("broken", **ATARI, **settings, total_steps=64)).parts["rnd"]["target.rest.0.weight"]
+    target = latest(train("broken", **ATARI, **settings, total_steps=64)).parts["bonus"]["target.rest.0.weight"]
     train_rnd.main(["--resume", "broken", "--total-steps", "192", "--env-processes", "2"])
     assert_same_run("unbroken", "broken")
     assert len(episodes("broken")) == 4
-    assert latest("broken").parts["rnd"]["target.rest.0.weight"].equal(target)
+    assert latest("broken").parts["bonus"]["target.rest.0.weight"].equal(target)
 
 
 def test_one_game_is_one_row_however_many_lives_it_has():
@@ -62,7 +73,10 @@ CHANGES = {
     "seed": 2,
     "num_envs": 2,
     "rollout_steps": 4,
-    "clip_rewards": False,
+    "clip_rewards": "on",
+    "reward_scale": 0.5,
+    "whiten_bonus": False,
+    "bonus_per": "action",
     "time_limit": "terminal",
     "policy": "gru",
     "encoder": "nature",
@@ -97,7 +111,7 @@ def test_every_hyperparameter_changes_what_is_learned():
     def learned(folder, **change):
         return latest(train(folder, **BASE | change)).parts["policy"]
 
-    assert CHANGES.keys() == hyperparameters(train_rnd.Config, envs.EnvConfig) - {"init_from"}
+    assert CHANGES.keys() == hyperparameters(train_rnd.Config, envs.EnvConfig) - {"init_from", *OTHER_BONUSES}
     base = learned("base")
     assert same(learned("again"), base)
     assert [name for name, value in CHANGES.items() if same(learned(name, **{name: value}), base)] == []

@@ -21,6 +21,7 @@ def play(
     seed: int,
     processes: int = 0,
     go_on: Callable[[], bool] = lambda: True,
+    on_game: Callable[[], None] = lambda: None,
 ) -> list[Game] | None:
     """Plays `games` games in fresh environments. Returns None if `go_on` turned false first.
 
@@ -41,6 +42,7 @@ def play(
             finished += steps.games
             for index, _ in steps.games:
                 owed[index] -= 1
+                on_game()
     return [game for _, game in sorted(finished, key=lambda pair: pair[0])]
 
 

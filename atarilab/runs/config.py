@@ -80,7 +80,9 @@ def find_preset(name: str, presets: Path) -> Path:
     )
 
 
-def read_preset(name: str, presets: Path, cls: type[Settings], _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_preset(
+    name: str, presets: Path, cls: type[Settings] | None = None, _seen: tuple[Path, ...] = ()
+) -> dict[str, Any]:
     """The settings that `--config name` means. A file's `extends` names a preset, or a file beside it, to build on."""
     path = find_preset(name, presets)
     if path.resolve() in _seen:
@@ -89,7 +91,8 @@ def read_preset(name: str, presets: Path, cls: type[Settings], _seen: tuple[Path
     base = values.pop("extends", None)
     for key, value in values.items():
         try:
-            cls.read(key, value)
+            if cls:
+                cls.read(key, value)
         except UsageError as error:
             raise UsageError(f"{_place(path, key)}: {error}") from None
     if base is None:

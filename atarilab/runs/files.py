@@ -6,10 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from atarilab.errors import UsageError
+
 
 def expand(text: str | Path) -> Path:
     """A path as a user typed it. An unknown ~name stays as it is, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+@contextlib.contextmanager
+def writing_for_user(path: Path) -> Iterator[None]:
+    """Makes the folder of a file that the user has named. A failure to write is then bad input."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
 
 
 @contextlib.contextmanager

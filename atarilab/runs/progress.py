@@ -1,8 +1,10 @@
 """Progress: a bar on a terminal, plain lines anywhere else."""
 
 import collections
+import contextlib
 import math
 import time
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import rich.console
@@ -27,6 +29,19 @@ def format_count(count: int) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.3g}{suffix}"
     return str(count)
+
+
+@contextlib.contextmanager
+def counting(what: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal's stderr, which vanishes when done. Yields the function that counts one more."""
+    console = rich.console.Console(stderr=True)
+    if not console.is_interactive:
+        yield lambda: None
+        return
+    columns = rich.progress.SpinnerColumn(), what, rich.progress.BarColumn(), rich.progress.MofNCompleteColumn()
+    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda: bar.advance(task)
 
 
 class Progress:

@@ -95,7 +95,7 @@ def _convert(value: object, kind: Any) -> Any:
         if not abs(number) <= _LARGEST_FLOAT32:
             raise ValueError(f"{value!r} is not a finite number")
         return number
-    if not isinstance(value, kind):
+    if not isinstance(value, typing.get_origin(kind) or kind):
         raise ValueError(f"{value!r} is not {'true or false (unquoted)' if kind is bool else 'text in quotes'}")
     return value
 

@@ -1,0 +1,172 @@
+"""Draw the learning curves of many runs, grouped by their settings, and write them as PNG, PDF and CSV."""
+
+import csv
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import rich.console
+import rich.table
+import rich.text
+import tyro
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from atarilab.analysis import curves, plots, records, references
+from atarilab.errors import UsageError, exit_status
+from atarilab.runs import files, flags, folder
+from atarilab.runs.settings import PositiveCount, Settings
+
+ALL_GAMES = "all games"
+_FORMATS = (".png", ".pdf", ".csv")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    """What to compare, and how."""
+
+    runs: tyro.conf.Positional[tuple[str, ...]] = (str(folder.RUNS),)
+    """Run folders, or folders that hold them."""
+    x: Literal["steps", "frames", "hours"] = "steps"
+    """The horizontal axis. Hours are training time."""
+    scores: Literal["training", "evaluation"] = "training"
+    """Training games, or the periodic evaluations of DQN and A3C."""
+    window: PositiveCount = 100
+    """Training games in each run's running mean."""
+    out: str = "comparison"
+    """The files to write, without their endings."""
+
+
+class Line(NamedTuple):
+    """One group in one panel."""
+
+    panel: str
+    label: str
+    band: curves.Band | None
+    seeds: list[curves.Curve]
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
+    """Each group on each game and, where all groups share two or more of the 57 games, across those."""
+    groups: dict[str, dict[str, list[curves.Curve]]] = {}
+    for label, members in curves.group(runs).items():
+        for run in members:
+            if curve := curves.curve(run, options.x, options.scores == "evaluation", options.window):
+                groups.setdefault(label, {}).setdefault(run.env, []).append(curve)
+            else:
+                _warn(f"{run.path} has no {options.scores} score yet, and is left out.")
+    for label, games in groups.items():
+        for game, seeds in games.items():
+            if len({seed.run.config["seed"] for seed in seeds}) < len(seeds):
+                _warn(f"{label} has several runs of one seed on {game}, so its interval is too narrow.")
+            yield Line(game, label, curves.over_seeds(seeds), seeds)
+    played = {game for games in groups.values() for game in games if references.random_and_human(game)}
+    shared = sorted(game for game in played if all(game in games for games in groups.values()))
+    if len(played) > max(len(shared), 1):
+        _warn(f"not every group has {', '.join(sorted(played - set(shared)))}: left out of the mean across games.")
+    for label, games in groups.items() if len(shared) > 1 else ():
+        if len({len(games[game]) for game in shared}) > 1:
+            _warn(f"{label} has more seeds on some games, which therefore weigh more in the mean across games.")
+        yield Line(ALL_GAMES, label, curves.over_games({game: games[game] for game in shared}), [])
+
+
+def draw(found: Sequence[Line], axis: str) -> Figure:
+    """A panel for each game: thin lines are seeds, thick ones their mean, and bands its 95% interval."""
+    panels = sorted({line.panel for line in found}, key=lambda panel: (panel == ALL_GAMES, panel))
+    labels, columns = list(dict.fromkeys(line.label for line in found)), min(len(panels), 3)
+    styles: dict[str, Any] = {
+        label: (f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]) for index, label in enumerate(labels)
+    }
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(max(6.5, 4 * columns), 3.2 * rows + 0.25 * len(labels)), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.set(title=panel, ylabel="human-normalised score (IQM)" if panel == ALL_GAMES else "score")
+        plots.count_axis(axes, axis)
+        for _, label, band, seeds in (line for line in found if line.panel == panel):
+            colour, dashes = styles[label]
+            for seed in seeds:
+                axes.plot(seed.x, seed.y, color=colour, linewidth=0.6, alpha=0.5, drawstyle="steps-post")
+            if band:
+                marker = "o" if len(band.x) == 1 else None
+                axes.plot(band.x, band.y.estimate, color=colour, linestyle=dashes, linewidth=2, marker=marker)
+                axes.fill_between(band.x, band.y.low, band.y.high, color=colour, alpha=0.18, linewidth=0)
+    handles = [Line2D([], [], color=colour, linestyle=dashes, linewidth=2) for colour, dashes in styles.values()]
+    figure.legend(handles, labels, loc="outside lower center")
+    return figure
+
+
+def _text(cell: str) -> str:
+    """A spreadsheet must not take a user's name for a formula."""
+    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def write_csv(found: Sequence[Line], axis: str, path: Path) -> None:
+    """The thick lines and their bands."""
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(["group", "game", "runs", axis, "score", "low", "high"])
+        for panel, label, band, _ in found:
+            for numbers in zip(band.x, *band.y, strict=True) if band else ():
+                cells = ["" if math.isnan(number) else f"{number:.10g}" for number in numbers]
+                writer.writerow([_text(label), _text(panel), band and band.runs, *cells])
+
+
+def print_ends(found: Sequence[Line], axis: str) -> None:
+    """Each line's last point."""
+    table = rich.table.Table("game", "group", "runs", axis, "score", "95% interval", box=None)
+    for panel, label, band, _ in sorted(found, key=lambda line: (line.panel == ALL_GAMES, line.panel)):
+        if band is None:
+            _warn(f"the runs of {label} on {panel} have no stretch of {axis} in common, so they have no mean.")
+            continue
+        score, low, high = (values[-1] for values in band.y)
+        end = f"{band.x[-1]:,.{2 if axis == 'hours' else 0}f}"
+        cells = (
+            panel,
+            label,
+            str(band.runs),
+            end,
+            f"{score:,.3f}",
+            "" if math.isnan(low) else f"{low:,.3f} to {high:,.3f}",
+        )
+        table.add_row(*map(rich.text.Text, cells))
+    rich.console.Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def compare(options: Options) -> list[Line]:
+    """Writes the three files, and returns what they show."""
+    runs = records.find(options.runs)
+    protocols = {run.protocol: run.path for run in reversed(runs) if run.is_atari}
+    if len(protocols) > 1:
+        examples = "".join(f"\n  {path}: {protocol}" for protocol, path in protocols.items())
+        _warn(f"the protocols differ, so these scores cannot be compared:{examples}")
+    found = list(lines(runs, options))
+    if not found:
+        raise UsageError(f"no run here has a {options.scores} score yet. Wait, or change --scores.")
+    stem = files.expand(options.out)
+    if stem.suffix.lower() in _FORMATS:
+        stem = stem.with_suffix("")
+    png, pdf, table = (Path(f"{stem}{ending}") for ending in _FORMATS)
+    if folder.holds_run(table.parent) and table.name in ("episodes.csv", "evaluations.csv"):
+        raise UsageError(f"--out {options.out} would overwrite a run's log. Choose another name.")
+    with files.writing_for_user(png), plots.styled():
+        figure = draw(found, options.x)
+        figure.savefig(png, dpi=150)
+        figure.savefig(pdf)
+        write_csv(found, options.x, table)
+    print_ends(found, options.x)
+    print(f"Wrote {png}, {pdf} and {table}")
+    return found
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        compare(flags.parse(Options(), argv, __doc__))

@@ -1,0 +1,92 @@
+"""Grouping runs by their settings, and putting the curves of a group's seeds on one grid."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from atarilab.analysis import intervals, references
+from atarilab.analysis.records import Record
+from atarilab.runs.config import EvaluationConfig
+
+_GRID_POINTS = 100
+_RESAMPLES = 2000
+_MOST_SETTINGS_IN_A_LABEL = 3
+
+
+class Curve(NamedTuple):
+    """One run's score."""
+
+    run: Record
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Band(NamedTuple):
+    """Several runs, over the stretch that all of them have reached."""
+
+    x: np.ndarray
+    y: intervals.Interval
+    runs: int
+
+
+def _settings(run: Record) -> dict[str, Any]:
+    """Those that make it one experiment and not another."""
+    ignored = {"env", "seed", *run.description.get("adjustable", EvaluationConfig.adjustable())}
+    return {name: value for name, value in run.config.items() if name not in ignored}
+
+
+def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
+    """Runs that differ only in game and seed, under a label that names how the groups of their trainer differ."""
+    groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
+    for run in runs:
+        groups[run.algorithm, repr(sorted(_settings(run).items()))].append(run)
+    labelled: dict[str, list[Record]] = {}
+    for (algorithm, _), members in groups.items():
+        ours, peers = (
+            _settings(members[0]),
+            [_settings(other[0]) for key, other in groups.items() if key[0] == algorithm],
+        )
+        differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
+        label = " ".join([algorithm, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
+        if len(differing) > _MOST_SETTINGS_IN_A_LABEL or label in labelled:
+            label += f" ... (as {members[0].path})"
+        labelled[label] = members
+    return labelled
+
+
+def curve(run: Record, axis: str, evaluation: bool, window: int) -> Curve | None:
+    """The mean of the last `window` training games, or of each evaluation. None if there is no score yet."""
+    games = run.evaluations.by_evaluation() if evaluation else run.games
+    if not len(games.scores):
+        return None
+    steps, seconds = np.append(games.steps, run.step), np.append(games.seconds, run.seconds)  # it holds to the end
+    x = {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
+    y = games.scores if evaluation else games.running_mean(window)
+    return Curve(run, np.maximum.accumulate(x), np.append(y, y[-1]))
+
+
+def _grid(curves: Sequence[Curve]) -> np.ndarray:
+    first, last = max(c.x[0] for c in curves), min(c.x[-1] for c in curves)
+    return np.unique(np.linspace(first, last, _GRID_POINTS)) if first <= last else np.empty(0)
+
+
+def _values(curves: Sequence[Curve], grid: np.ndarray) -> np.ndarray:
+    """[runs, grid] Each run's latest score at each point."""
+    return np.array([c.y[np.searchsorted(c.x, grid, "right") - 1] for c in curves])
+
+
+def over_seeds(curves: Sequence[Curve]) -> Band | None:
+    """The mean of the runs of one game. None if they have no stretch in common."""
+    grid = _grid(curves)
+    return Band(grid, intervals.mean(_values(curves, grid), _RESAMPLES), len(curves)) if len(grid) else None
+
+
+def over_games(games: dict[str, list[Curve]]) -> Band | None:
+    """The interquartile mean of the human-normalised scores. None if they have no stretch in common."""
+    grid = _grid(everything := [c for curves in games.values() for c in curves])
+    if not len(grid):
+        return None
+    scores = [references.human_normalised(game, _values(curves, grid)) for game, curves in games.items()]
+    return Band(grid, intervals.interquartile_mean(scores, _RESAMPLES), len(everything))

@@ -1,0 +1,44 @@
+"""Estimates with 95% percentile bootstrap intervals (Agarwal et al., 2021). They are seeded, so they repeat."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+
+class Interval(NamedTuple):
+    """The bounds are NaN where a single sample leaves nothing to resample."""
+
+    estimate: Any
+    low: Any
+    high: Any
+
+
+def _bootstrap(strata: Sequence[np.ndarray], statistic: Callable[..., Any], resamples: int) -> Interval:
+    """Each stratum is [runs, ...], and is resampled on its own."""
+    single, varied = [s for s in strata if len(s) == 1], [s for s in strata if len(s) > 1]
+    estimate = statistic(np.concatenate(strata), axis=0)
+    if not varied:
+        return Interval(estimate, estimate * np.nan, estimate * np.nan)
+
+    def pooled(*samples: np.ndarray, axis: int) -> Any:  # scipy has moved the runs to the last axis
+        fixed = [np.broadcast_to(np.moveaxis(s, 0, -1), (*samples[0].shape[:-1], 1)) for s in single]
+        return statistic(np.concatenate([*samples, *fixed], axis), axis=axis)
+
+    options = {"n_resamples": resamples, "batch": 500, "method": "percentile", "rng": np.random.default_rng(0)}
+    return Interval(estimate, *stats.bootstrap(varied, pooled, **options).confidence_interval)
+
+
+def mean(samples: Any, resamples: int = 10_000) -> Interval:
+    """Over the first axis of `samples` [n, ...]."""
+    return _bootstrap([np.asarray(samples, float)], np.mean, resamples)
+
+
+def interquartile_mean(games: Sequence[Any], resamples: int = 10_000) -> Interval:
+    """The mean of the middle half of all runs of all games, each [runs, ...]. Runs are resampled within each game."""
+
+    def middle_half(scores: np.ndarray, axis: int) -> Any:
+        return stats.trim_mean(scores, 0.25, axis=axis)
+
+    return _bootstrap([np.asarray(runs, float) for runs in games], middle_half, resamples)

@@ -1,0 +1,116 @@
+"""Write one self-contained page that says whether a run is stuck, and why. The run may still be training."""
+
+import base64
+import dataclasses
+import html
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tyro
+
+from atarilab.analysis import findings, plots, pyramid, references, report_charts
+from atarilab.analysis.records import Record
+from atarilab.errors import UsageError, exit_status
+from atarilab.runs import files, flags, folder, progress
+from atarilab.runs.atlas import Atlas
+from atarilab.runs.settings import Count, Settings
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1d2129; max-width: 1100px; margin: 2em auto; padding: 0 1em }
+h1 { font-size: 1.5em; margin-bottom: 0; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin-top: 1.6em }
+img { max-width: 100% } .dim { color: #646b78; margin-top: .2em } .verdict { font-size: 1.25em; font-weight: 600 }
+.finding { border-left: 4px solid #3d7bd9; background: #f2f6fc; padding: .5em 1em; margin: .6em 0 }
+.fault { border-color: #d9533d; background: #fdf3f1 } .finding p { margin: .15em 0 }
+table { border-collapse: collapse; margin: .5em 0 } summary { cursor: pointer; margin-top: .8em }
+td, th { text-align: left; padding: .15em 1.4em .15em 0; border-bottom: 1px solid #e4e6eb }
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    """Which run, and where to write."""
+
+    run: tyro.conf.Positional[str] = ""
+    """A run folder. By default, the latest under runs/."""
+    out: str = ""
+    """The page to write. By default, report.html in the run folder."""
+    patience: Count = 0
+    """Steps without progress that count as normal. 0 chooses by game and algorithm."""
+
+
+def _tag(name: str, text: object, style: str = "") -> str:
+    """All text reaches the page through here."""
+    attribute = f' class="{style}"' if style else ""
+    return f"<{name}{attribute}>{html.escape(str(text))}</{name}>"
+
+
+def _image(png: bytes, description: str) -> str:
+    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [[_tag("th", name) for name in header], *([_tag("td", cell) for cell in row] for row in rows)]
+    body = "".join(f"<tr>{''.join(line)}</tr>" for line in lines)
+    return f"<details>{_tag('summary', title)}<table>{body}</table></details>"
+
+
+def _summary(run: Record) -> str:
+    facts = [f"{run.algorithm} on {run.env}", f"{run.step:,} of {run.config['total_steps']:,} steps"]
+    facts += [progress.format_duration(run.seconds), f"{len(run.games.scores):,} games"]
+    if len(run.games.scores):
+        facts.append(f"mean score {run.games.running_mean()[-1]:,.1f}, best {run.games.scores.max():,.10g}")
+    return _tag("p", " · ".join(facts), "dim") + _tag("p", f"Protocol: {run.protocol}", "dim")
+
+
+def _rooms(atlas: Atlas) -> list[str]:
+    if not atlas.first_visits:
+        return []
+    parts = [_tag("h2", "Where it goes")]
+    if picture := pyramid.draw(atlas):
+        key = "Finished games only. Visits run from blue (few) to yellow (many). Red crosses are lost lives."
+        parts += [_tag("p", key, "dim"), _image(picture, "the rooms seen, with visits and lost lives")]
+    firsts = [(room, f"{step:,}") for room, step in sorted(atlas.first_visits.items(), key=lambda pair: pair[1])]
+    return [*parts, _table("The first visit to each room", ("Room", "Step"), firsts)]
+
+
+def page(run: Record, atlas: Atlas, verdict: str, found: Sequence[findings.Finding]) -> str:
+    """The HTML."""
+    name = run.path.resolve().name
+    parts = [_tag("h1", name), _summary(run), _tag("p", verdict, "verdict")]
+    for finding in found:
+        text = _tag("b", finding.title) + _tag("p", finding.evidence) + _tag("p", f"→ {finding.advice}")
+        parts.append(f'<div class="finding{" fault" * finding.is_fault}">{text}</div>')
+    with plots.styled():
+        parts += [_tag("h2", "Score"), _image(report_charts.scores(run), "score against steps")]
+        if points := references.published(run.env):
+            rows = [(p.agent, f"{p.steps:,}", f"{p.score:,.10g}", p.protocol, p.source) for p in points]
+            title = "The published scores. Those under another protocol are a rough guide only."
+            parts.append(_table(title, ("Agent", "Steps", "Score", "Protocol", "Source"), rows))
+        parts += _rooms(atlas)
+        if charts := report_charts.diagnostics(run):
+            parts += [_tag("h2", "Diagnostics"), _image(charts, "the logged figures against steps")]
+    parts.append(_table("Settings", ("Name", "Value"), run.config.items()))
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", name)}'
+    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n' + "\n".join(parts)
+
+
+def report(options: Options) -> Path:
+    """Writes the page, prints the findings, and returns the file."""
+    path = files.expand(options.run) if options.run else folder.latest()
+    if path is None:
+        raise UsageError(f"there is no run under {folder.RUNS}/. Name a run folder.")
+    run, out = Record(path), files.expand(options.out) if options.out else path / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out {out} must end in .html.")
+    atlas = Atlas.read(path)
+    verdict, found = findings.diagnose(run, atlas, options.patience)
+    with files.writing_for_user(out), files.replacing(out) as file:
+        file.write(page(run, atlas, verdict, found).encode(errors="replace"))
+    print(verdict, *(f"- {f.title}. {f.evidence} {f.advice}" for f in found), f"Wrote {out}", sep="\n")
+    return out
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        report(flags.parse(Options(), argv, __doc__))

@@ -1,0 +1,94 @@
+"""The charts of a report, as PNG bytes."""
+
+import io
+import itertools
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from atarilab.analysis import plots, references
+from atarilab.analysis.records import Record
+
+_MOST_DOTS = 5000
+_DIAGNOSTICS = {
+    # title: series, and whether the scale is logarithmic
+    "Raw bonus": (("bonus/raw", "bonus/raw_max"), True),
+    "Bonus as received": (("bonus/normalised", "bonus/normalised_max"), True),
+    "Share of the advantage": (("advantage/share_ext", "advantage/share_int"), False),
+    "Entropy (nats)": (("policy/entropy", "policy/action_entropy"), False),
+    "Size of updates": (("policy/kl", "policy/clip_fraction"), False),
+    "Values": (("value/mean_ext", "value/mean_int", "q/mean", "q/spread"), False),
+    "Explained variance": (("value/explained_variance_ext", "value/explained_variance_int"), False),
+    "Randomness": (("policy/epsilon", "noise/sigma"), False),
+    "Rooms": (("rooms/total", "rooms/mean"), False),
+    "Places seen": (("visits/states", "visits/state_actions"), False),
+    "Gradient norm": (("optimiser/grad_norm",), True),
+    "Steps a second": (("steps_per_s",), False),
+}
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+    return buffer.getvalue()
+
+
+def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
+    games, evaluations = run.games, run.evaluations.by_evaluation()
+    if with_dots:
+        some = slice(None, None, len(games.steps) // _MOST_DOTS + 1)
+        axes.plot(games.steps[some], games.scores[some], ".", color="C0", markersize=3, alpha=0.3, label="one game")
+    axes.plot(games.steps, games.running_mean(), color="C0", linewidth=2, label="mean of the last 100 games")
+    if len(evaluations.steps):
+        axes.plot(evaluations.steps, evaluations.scores, "o-", color="C1", markersize=4, label="evaluation")
+
+
+def scores(run: Record) -> bytes:
+    """The run's scores and, on a scale that reaches the papers' budgets, the published points beside them."""
+    points, ends = references.published(run.env), references.random_and_human(run.env)
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    own, *beside = figure.subplots(1, 2 if points or ends else 1, squeeze=False)[0]
+    _draw_run(own, run, with_dots=True)
+    own.set(title="This run", ylabel="score")
+    own.legend()
+    for axes in beside:
+        axes.set_xscale("log")
+        _draw_run(axes, run, with_dots=False)
+        shown = []
+        for index, (agent, group) in enumerate(itertools.groupby(sorted(points), lambda point: point.agent)):
+            _, steps, values, protocols, _ = zip(*group, strict=True)
+            label, style = f"{agent} ({protocols[0].partition(';')[0]})", f"C{2 + index}{'sD^vP*Xh'[index % 8]}:"
+            shown += axes.plot(steps, values, style, label=label)
+        for name, score, dashes in zip(("random", "human"), ends or (), (":", "--"), strict=False):
+            shown.append(
+                axes.axhline(score, color="0.4", linestyle=dashes, linewidth=1, label=f"{name} (no-op starts)")
+            )
+        axes.set_title("Beside published scores")
+        axes.legend(handles=shown, loc="upper left", bbox_to_anchor=(1, 1))
+    for axes in (own, *beside):
+        plots.count_axis(axes, "steps")
+    return _png(figure)
+
+
+def diagnostics(run: Record) -> bytes | None:
+    """A small chart for each kind of figure that the run logs."""
+    logged = {name for point in run.points for name in point}
+    charts = {title: chart for title, chart in _DIAGNOSTICS.items() if logged & set(chart[0])}
+    if not charts:
+        return None
+    rows = -(-len(charts) // 3)
+    figure = Figure(figsize=(11, 2.5 * rows), layout="constrained")
+    for place, (title, (names, logarithmic)) in enumerate(charts.items(), 1):
+        axes, series = figure.add_subplot(rows, 3, place), {name: run.series(name) for name in names if name in logged}
+        for name, (steps, values) in series.items():
+            axes.plot(steps, values, linewidth=1, marker="." if len(steps) < 20 else None, label=name)
+        least = min(values.min() for _, values in series.values())
+        if logarithmic and least > 0:
+            axes.set_yscale("symlog", linthresh=least)
+            axes.yaxis.set_major_formatter("{x:g}")
+        if title == "Explained variance":
+            axes.set_ylim(np.clip(least, -1, 0) - 0.05, 1.05)
+        axes.set_title(title)
+        axes.legend(fontsize=8)
+        plots.count_axis(axes, "")
+    return _png(figure)

@@ -1,0 +1,1 @@
+"""Many runs from one file: the plan, running one of them, and running them all."""

@@ -1,0 +1,123 @@
+"""Score a trained agent on whole games, played side by side."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import utils  # before torch
+
+# isort: split
+import tyro
+
+import envs
+import models
+from atarilab.analysis import evaluation, intervals, references
+from atarilab.errors import UsageError, exit_status
+from atarilab.runs import flags, folder, progress
+from atarilab.runs.settings import Count, PositiveCount, Settings
+from atarilab.worlds import games
+
+PROTOCOLS: dict[str, dict[str, Any]] = {
+    "training": {},
+    "sticky": {"sticky_prob": 0.25, "noop_max": 0, "max_episode_steps": 27_000},
+    "noop": {"sticky_prob": 0.0, "noop_max": 30, "max_episode_steps": 27_000},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    """What to score, and how."""
+
+    checkpoint_or_run: tyro.conf.Positional[str] = ""
+    """A checkpoint file or a run folder. By default, the latest run under runs/."""
+    episodes: PositiveCount = 30
+    """Whole games to play."""
+    seed: Count = 0
+    """Seeds the games and the agent's choices."""
+    protocol: Literal["training", "sticky", "noop"] = "training"
+    """As trained, with sticky actions of 0.25, or with up to 30 no-ops. The last two cap a game at 27,000 steps."""
+    max_episode_steps: Count = 0
+    """Cut games off here instead. 0 keeps the protocol's cap."""
+    best: bool = False
+    """Score the run's best checkpoint, not its latest."""
+    json: bool = False
+    """Print one JSON object, not a table."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    env_processes: Count = 0
+    """Processes that step games. 0 means one per core. It never changes results."""
+    allow_import: bool = False
+    """Import the Python code that the checkpoint's environment or bonus names. Only if you trust it."""
+
+
+def evaluate(options: Options) -> dict[str, Any]:
+    """Plays the games, and returns what `--json` prints."""
+    utils.set_up_threads(1)
+    device = utils.pick_device(options.device)
+    checkpoint, path = folder.find_checkpoint(options.checkpoint_or_run, options.best)
+    env_id = checkpoint.env_id(options.allow_import)
+    if options.protocol != "training" and not games.atari_game(env_id):
+        raise UsageError(f"--protocol {options.protocol} is for Atari games, and {env_id} is none. Drop it.")
+    cap = {"max_episode_steps": options.max_episode_steps} if options.max_episode_steps else {}
+    protocol = envs.EnvConfig.subset_of(checkpoint.config | PROTOCOLS[options.protocol] | cap)
+    player = models.load_player(checkpoint, device, show_bonus=False, allow_import=options.allow_import)
+    with progress.counting("games", options.episodes) as count:
+        factory = envs.factory(env_id, protocol)
+        played = evaluation.play(player, factory, options.episodes, options.seed, options.env_processes, on_game=count)
+    assert played is not None
+    scores = [game.score for game in played]
+    mean, low, high = map(float, intervals.mean(scores))
+    return {
+        "checkpoint": str(path),
+        "algorithm": checkpoint.algorithm,
+        "step": checkpoint.step,
+        "env": env_id,
+        "protocol": {"name": options.protocol, "summary": envs.describe(env_id, protocol), **protocol.values()},
+        "seed": options.seed,
+        "episodes": len(scores),
+        "scores": scores,
+        "lengths": [game.length for game in played],
+        "timed_out": [game.timed_out for game in played],
+        "rooms": [len(game.rooms) for game in played] if played[0].rooms else None,
+        "mean": mean,
+        "ci95": None if math.isnan(low) else [low, high],
+        "median": statistics.median(scores),
+        "std": statistics.stdev(scores) if len(scores) > 1 else None,
+        "human_normalised": references.human_normalised(env_id, mean),
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    """`result`, for people."""
+    lines = [f"Agent       {result['checkpoint']} (step {result['step']:,})"]
+    lines += [
+        f"Protocol    {result['protocol']['summary']}",
+        "",
+        "game       score     steps" + "  rooms" * bool(result["rooms"]),
+    ]
+    for index, (score, length) in enumerate(zip(result["scores"], result["lengths"], strict=True)):
+        rooms = f"{result['rooms'][index]:>7}" if result["rooms"] else ""
+        lines.append(f"{index + 1:>4}{score:>12,.7g}{length:>10,}{rooms}{'  (cut off)' * result['timed_out'][index]}")
+    interval = " (95% interval {:,.2f} to {:,.2f})".format(*result["ci95"]) if result["ci95"] else ""
+    lines += ["", f"Mean        {result['mean']:,.2f}{interval}", f"Median      {result['median']:,.2f}"]
+    if result["human_normalised"] is not None:
+        lines.append(f"Normalised  {result['human_normalised']:.1%} of human (by DQN Zoo's scores, under no-op starts)")
+    return "\n".join(lines)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status():
+        options, out = flags.parse(Options(), argv, __doc__), sys.stdout
+        with contextlib.redirect_stdout(sys.stderr):  # an environment's own chatter must not spoil the JSON
+            result = evaluate(options)
+        print(json.dumps(result) if options.json else table(result), file=out)
+
+
+if __name__ == "__main__":
+    main()
