@@ -101,6 +101,8 @@ class Config(BonusConfig, envs.EnvConfig, RunConfig):
     """Discount of the bonus, whose stream runs on across the ends of episodes."""
     int_weight: NonNegative = 1.0
     """Weight of the bonus's advantage."""
+    bonus_memory: Count = 0
+    """Steps that the bonus's normaliser remembers; 0 is all. A short memory keeps a fast-falling bonus alive."""
     predictor_share: Annotated[float, Range(0, 1, exclude_low=True)] = 0.25
     """Share of samples that train the predictor. The paper uses min(1, 32 / num_envs)."""
 
@@ -150,7 +152,9 @@ class Agent:
             self.blueprints["bonus"] = catalogue.blueprint(config, frame_shape, choices, prefer_state=True)
             self.bonus = models.place(catalogue.build(**self.blueprints["bonus"]), device)
             self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share, ranks)
-            self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int).to(device)
+            self.bonus_scaler = normalisers.ReturnScaler(config.num_envs, config.gamma_int, config.bonus_memory).to(
+                device
+            )
             self.parts |= {"bonus": self.bonus, "explorer": self.explorer, "bonus_scaler": self.bonus_scaler}
             self.parameters += self.bonus.trained_parameters()
         self.parts["optimiser"] = self.optimiser = optimisers.Adam(self.parameters, config.lr, config.adam_eps)

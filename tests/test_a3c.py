@@ -199,23 +199,27 @@ def test_a_resumed_run_keeps_its_weights_optimiser_step_and_schedule():
     )  # the value climbs at the mean rate of the second half
 
 
-@pytest.mark.parametrize(("env", "cause"), [("Broken", "the toy broke"), ("Poisoned", "not finite")])
-def test_a_worker_that_raises_ends_the_run_with_its_cause_and_a_checkpoint(env, cause):
-    with pytest.raises(RunError, match=rf"(?s)worker 0 raised.*{cause}.*is saved"):
-        train("run", env=f"toys:{env}-v0", t_max=1)
-    assert latest("run").step == {"Broken": 2, "Poisoned": 50}[env]
-    assert all(weight.isfinite().all() for weight in latest("run").parts["policy"].values())
+def test_a_worker_that_raises_ends_the_run_with_its_cause_and_a_checkpoint():
+    with pytest.raises(RunError, match=r"(?s)worker 0 raised.*the toy broke.*is saved"):
+        train("run", env="toys:Broken-v0", t_max=1)
+    assert latest("run").step == 2
+
+
+def test_weights_that_have_blown_up_are_not_saved():
+    with pytest.raises(RunError, match=r"diverged.*not finite"):
+        train("run", lr=1e20)
+    assert all(weight.abs().max() < 1 for weight in latest("run").parts["policy"].values())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
 @pytest.mark.parametrize("fault", ["killed worker", "hung worker", "killed parent"])
 def test_nothing_is_left_behind(fault):
     before = set(Path("/dev/shm").iterdir())
-    flags = "--env toys:Counter-v0 --workers 1 --log-steps 10 --run-dir run --device cpu --hang-seconds 2"
+    flags = "--env toys:Counter-v0 --workers 2 --log-steps 10 --run-dir run --device cpu --hang-seconds 2"
     parent = start_script("train_a3c.py", *flags.split())
     wait_until(lambda: has_logged("run") or parent.poll() is not None)
     family = psutil.Process(parent.pid).children()
-    (worker,) = (process for process in family if "spawn_main" in " ".join(process.cmdline()))
+    worker, _ = (process for process in family if "spawn_main" in " ".join(process.cmdline()))
     os.kill(worker.pid, signal.SIGKILL if fault == "killed worker" else signal.SIGSTOP)
     if fault == "killed parent":
         parent.kill()

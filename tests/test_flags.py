@@ -49,7 +49,7 @@ def test_flags_win_over_a_config_in_any_order():
         ("--gamma-ext 1.5", "at most 1"),
         ("--lr nan", "finite"),
         ("--num-envs 1.5", "whole number"),
-        ("--num-envs 6", "does not divide"),
+        ("--num-envs 6 --policy gru", "does not divide"),
         ("--policy lstm", "gru"),
         ("--env montezuma_revenj", "montezuma_revenge"),
         ("--device gpu", "cuda:N"),
@@ -61,5 +61,5 @@ def test_flags_win_over_a_config_in_any_order():
 def test_bad_input_is_named_before_a_run_folder_is_made(argv, words, capsys):
     Path("typo.toml").write_text("epoch = 4")
     Path("broken.toml").write_text("env = pong")
-    assert words in refusal(train_rnd.main, argv.split(), capsys)
+    assert words in refusal(train_rnd.main, [*argv.split(), "--max-minutes", "1e-9"], capsys)
     assert not Path("runs").exists()

@@ -100,6 +100,7 @@ CHANGES = {
     "ext_weight": 1,
     "bonus": "none",
     "gamma_int": 0.5,
+    "bonus_memory": 4,
     "int_weight": 3,
     "predictor_share": 1,
     "bonus_encoder": "nature",

@@ -1,5 +1,8 @@
 """Small tasks whose right answers are known. Use them as `toys:Lock-v0` and so on."""
 
+import time
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -144,5 +147,56 @@ class Poisoned(Counter):
         return (np.nan if self.played > 50 else 1.0), self.t + 1 == self.length
 
 
-for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned):
+class Aim(gymnasium.Env):
+    """Continuous: shows a target between 2 and 6, and pays 0.5 less a tenth of the squared miss."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+    action_space = spaces.Box(0, 8, (1, 1), np.float32)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.obs, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.obs, 0.5 - float(action[0, 0] - 4 - 2 * self.obs[0]) ** 2 / 10, True, False, {}
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+
+class Shaped(gymnasium.Env):
+    """Noise in any spaces."""
+
+    def __init__(self, observation_space, action_space=None):
+        self.observation_space, self.action_space = observation_space, action_space or spaces.Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.observation_space.sample(), 0.25, False, False, {}
+
+
+class Slow(Counter):
+    """Says that it has been reached, and then takes a minute over its 40th step."""
+
+    played = 0
+
+    def play(self, action):
+        self.played += 1
+        if self.played == 40 and not Path("reached").exists():
+            Path("reached").touch()
+            time.sleep(60)
+        return super().play(action)
+
+
+for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned, Aim, Slow):
     gymnasium.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

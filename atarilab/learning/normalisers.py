@@ -68,13 +68,14 @@ class ReturnScaler(nn.Module):
     """Divides rewards by the deviation of their running discounted sum (Burda et al., 2018).
 
     The sum runs forward in time, one per environment, and is never reset: it is an estimate of scale, not a return.
+    With a `memory`, all earlier rewards together count as at most that many.
     """
 
     sums: Tensor
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    def __init__(self, num_envs: int, gamma: float, memory: int = 0) -> None:
         super().__init__()
-        self.gamma = gamma
+        self.gamma, self._memory = gamma, memory
         self.moments = RunningMoments()
         self.register_buffer("sums", torch.zeros(num_envs, dtype=torch.float64))
 
@@ -82,5 +83,7 @@ class ReturnScaler(nn.Module):
         """Updates the scale with rewards [T, B], and returns them scaled."""
         assert rewards.shape[1:] == self.sums.shape
         history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in rewards])
+        if self._memory:
+            self.moments.count.clamp_(max=self._memory)
         self.moments.update(history.flatten())
         return rewards * self.moments.var.rsqrt().to(rewards.dtype)
