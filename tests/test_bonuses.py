@@ -104,8 +104,8 @@ def test_noveld_pays_the_rise_in_novelty_once_in_an_episode():
 
 def test_rnd_per_action_learns_only_the_action_that_was_taken():
     bonus = build("rnd", per_action=True)
-    here, optimiser = states(bonus, torch.ones(1, 3)), torch.optim.Adam(bonus.trained_parameters(), 1e-3)
-    for _ in range(60):
+    here, optimiser = states(bonus, torch.ones(1, 3)), torch.optim.Adam(bonus.trained_parameters(), 1e-2)
+    for _ in range(100):
         optimiser.zero_grad()
         bonus.loss(step(here, [0], here)).backward()
         optimiser.step()

@@ -109,7 +109,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings, stop):
     train("unbroken", **settings)
     with stopping_at(stop):
         assert latest(train("broken", **settings)).step == stop
-    train_dqn.main(["--resume", "broken"])
+    train_dqn.main(["--resume", "broken", "--allow-import"])
     assert_same_run("unbroken", "broken")
 
 

@@ -165,5 +165,5 @@ def test_a_seed_fixes_the_game_whatever_was_played_before():
 def test_unsupported_environments_are_refused_by_name():
     with pytest.raises(UsageError, match="Did you mean breakout"):
         envs.make_env("brekout")
-    with pytest.raises(UsageError, match="Box actions"):
-        envs.make_env("Pendulum-v1")
+    with pytest.raises(UsageError, match="not a path"):
+        envs.make_env("./game:Id")

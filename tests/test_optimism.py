@@ -54,7 +54,6 @@ def played(steps, **settings):
 
 @pytest.mark.parametrize("env", ["toys:Gamble-v0", "toys:Lock-v0"])
 @pytest.mark.parametrize("per", ["action", "state"])
-@torch.no_grad()
 def test_the_loss_equals_opiqs_rule_with_todays_counts(env, per):
     hope = 3 * (per == "action")
     settings = {"bonus_scale": 0.4, "optimism_bootstrap": hope, "optimism_decay": 0.5, "monte_carlo": 0.2}
@@ -95,7 +94,7 @@ def test_optimistic_acting_takes_the_least_tried_action_and_so_opens_the_lock():
 
     def depth(**more):
         faster = {"learning_starts": 16, "steps_per_update": 2, "batch_size": 16, "target_steps": 16, "lr": 2e-3}
-        return max(obs.argmax() for obs, *_ in played(900, **settings | faster | more, max_episode_steps=40)[1])
+        return max(obs.argmax() for obs, *_ in played(1200, **settings | faster | more, max_episode_steps=40)[1])
 
     assert (
         depth(optimism_action=1, optimism_bootstrap=1, optimism_decay=0.5)

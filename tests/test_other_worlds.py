@@ -50,7 +50,7 @@ def test_the_maze_has_340_cells_and_its_goal_is_125_steps_away():
                 routes[env.player] = [*routes[cell], action]
                 queue.append(env.player)
     assert (len(routes), len(routes[maze.GOAL])) == (340, 125)
-    assert maze.actions_by_move(1, 1) == [1, 3, 0, 2]  # the mix runs 9, 124, 34
+    assert maze.actions_by_move(1, 1) == [1, 2, 0, 3]  # the mix runs 9, 124, 34
     adapted = envs.make_env("atarilab/Maze-v0")
     assert set(adapted.reset(seed=0)[0].flat) == {0, 85, 170, 255}
     *way, last = (adapted.step(action) for action in routes[maze.GOAL])

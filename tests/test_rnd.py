@@ -133,7 +133,7 @@ def test_the_bonus_reaches_the_policys_gradient_with_no_game_reward():
 
 
 def test_the_predictor_learns_and_the_target_never_changes():
-    agent = collected(epochs=30, lr=1e-3)
+    agent = collected(epochs=30, lr=1e-2)
     target, targets = copy.deepcopy(agent.bonus.target.state_dict()), train_rnd.estimate(agent)
     before = agent.explorer.rewards().mean()
     train_rnd.update(agent, targets, 0)

@@ -34,9 +34,9 @@ def test_a_run_folder_holds_what_is_needed_to_repeat_it():
 
 def test_resume_finds_the_latest_run_and_a_finished_one_says_so(capsys):
     train_rnd.main([*TOY, "--total-steps", "32"])
-    train_rnd.main(["--resume"])
+    train_rnd.main(["--resume", "--allow-import"])
     assert "already finished" in capsys.readouterr().out
-    train_rnd.main(["--resume", "--total-steps", "64"])
+    train_rnd.main(["--resume", "--env", "toys:Counter-v0", "--total-steps", "64"])
     (run,) = Path("runs").iterdir()
     assert [point["step"] for point in points(run)] == [32, 64]
 
@@ -44,7 +44,7 @@ def test_resume_finds_the_latest_run_and_a_finished_one_says_so(capsys):
 def test_other_settings_are_refused_and_nothing_is_lost(capsys):
     train("run", 32)
     saved = Path("run/config.toml").read_text()
-    assert "--lr was 0.0001, now 0.5" in refusal(train_rnd.main, ["--resume", "run", "--lr", "0.5"], capsys)
+    assert "--lr was 0.0001, now 0.5" in refusal(train_rnd.main, [*TOY, "--resume", "run", "--lr", "0.5"], capsys)
     assert Path("run/config.toml").read_text() == saved
 
 

@@ -1,7 +1,6 @@
 """Novelty as a predictor's error on a fixed random network: RND, and NovelD, which builds on it."""
 
 import collections
-import math
 from typing import ClassVar
 
 import torch
@@ -13,21 +12,6 @@ from atarilab.learning import encoders, layers, normalisers
 from atarilab.learning.dense import Linear
 
 _SLOPE = 0.2
-
-
-class _Waves(encoders.VectorEncoder):
-    """The target's first layer for vectors: sines of random frequency and phase.
-
-    ReLUs with zero biases are linear along each ray, so the predictor would know far states that it has never seen.
-    """
-
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        nn.init.normal_(self.linear.weight, std=2 / math.sqrt(size))
-        nn.init.uniform_(self.linear.bias, -math.pi, math.pi)
-
-    def forward(self, vectors: Tensor, whitener: normalisers.Whitener | None = None) -> Tensor:
-        return self.linear(whitener(vectors) if whitener else vectors).sin()
 
 
 class Rnd(Bonus):
@@ -49,8 +33,6 @@ class Rnd(Bonus):
             return layers.orthogonal(encoders.Network(convs, *dense, last))
 
         self.target, self.predictor = network(0).requires_grad_(False), network(2)
-        if len(setup.frame_shape) == 1:
-            self.target.encoder = _Waves(setup.frame_shape[0]).requires_grad_(False)
         self.whitener = normalisers.Whitener(setup.frame_shape, config.whiten_clip) if config.whiten_bonus else None
 
     def reward(self, steps: Transitions) -> Tensor:
