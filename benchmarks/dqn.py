@@ -1,14 +1,16 @@
-"""train_dqn.py beside Stable-Baselines3's DQN: training steps/s."""
+"""train_dqn.py beside Stable-Baselines3's DQN, and OPIQ beside plain DQN: training steps/s."""
 
 import tyro
 
 from benchmarks import measure
 
-UNTIMED_STEPS = 800
+UNTIMED_STEPS, STEPS = 800, 1600
+FLAGS = f"--log-steps {UNTIMED_STEPS} --eval-steps 0 --replay-size 100k --learning-starts 600"
+FLAGS += " --epsilon-start 0.01 --epsilon-end 0.01"
 
 
-def main(steps: int = 2400) -> None:
-    """All play one game of Breakout, nearly greedily, with an update of batch 32 every 4 steps.
+def main(steps: int = STEPS) -> None:
+    """All play one game (Breakout, unless named), nearly greedily, with an update of batch 32 every 4 steps.
 
     Args:
         steps: Timed steps.
@@ -16,11 +18,16 @@ def main(steps: int = 2400) -> None:
     measure.print_machine()
     peer = measure.peer("sb3", "dqn", 1, steps)
     measure.print_row("Stable-Baselines3 DQN", peer, peer)
-    flags = f"--total-steps {UNTIMED_STEPS + steps} --log-steps {UNTIMED_STEPS} --eval-steps 0"
-    flags += " --replay-size 100k --learning-starts 600 --epsilon-start 0.01 --epsilon-end 0.01"
+    flags = f"{FLAGS} --total-steps {UNTIMED_STEPS + steps}"
     for preset in ("dqn", "rainbow"):
         ours = measure.trainer("train_dqn.py", f"--config {preset} {flags}", after_step=UNTIMED_STEPS)
         measure.print_row(f"train_dqn.py {preset}", ours, peer)
+    flags += " --env montezuma_revenge"
+    plain, opiq = (
+        measure.trainer("train_dqn.py", f"--config {p} {flags}", UNTIMED_STEPS) for p in ("dqn", "opiq-montezuma")
+    )
+    measure.print_row("dqn on Montezuma", plain, plain)
+    measure.print_row("opiq-montezuma", opiq, plain)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ class Measurement:
 
     steps_per_s: float
     memory: list[int]
+    speeds: list[float]
+    """Between each two log points."""
 
     @property
     def peak_mib(self) -> float:
@@ -41,7 +43,7 @@ def _tree_memory(root: psutil.Process) -> int:
     return total
 
 
-def _run(arguments: Sequence[str], speed: Callable[[Path], float]) -> Measurement:
+def _run(arguments: Sequence[str], speed: Callable[[Path], tuple[float, list[float]]]) -> Measurement:
     with tempfile.TemporaryDirectory() as name, (Path(name) / "output").open("w") as output:
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         process = psutil.Popen(
@@ -53,16 +55,18 @@ def _run(arguments: Sequence[str], speed: Callable[[Path], float]) -> Measuremen
             time.sleep(0.1)
         if process.returncode:
             raise SystemExit(f"{' '.join(arguments)} failed:\n{(Path(name) / 'output').read_text()}")
-        return Measurement(speed(Path(name)), memory)
+        overall, speeds = speed(Path(name))
+        return Measurement(overall, memory, speeds)
 
 
 def trainer(script: str, flags: str, after_step: int) -> Measurement:
     """Runs one of our scripts as a user would. Speed is taken from its log, from `after_step` on."""
 
-    def speed(folder: Path) -> float:
+    def speed(folder: Path) -> tuple[float, list[float]]:
         points = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
-        first, *_, last = [point for point in points if point["step"] >= after_step]
-        return float((last["step"] - first["step"]) / (last["seconds"] - first["seconds"]))
+        first, *later = [point for point in points if point["step"] >= after_step]
+        overall = (later[-1]["step"] - first["step"]) / (later[-1]["seconds"] - first["seconds"])
+        return overall, [point["steps_per_s"] for point in later]
 
     return _run([str(ROOT / script), *flags.split(), "--run-dir", "run"], speed)
 
@@ -70,7 +74,7 @@ def trainer(script: str, flags: str, after_step: int) -> Measurement:
 def peer(module: str, *arguments: object) -> Measurement:
     """Runs `benchmarks/peers/<module>.py`, whose last line is its steps/s."""
     command = ["-m", f"benchmarks.peers.{module}", *map(str, arguments)]
-    return _run(command, lambda folder: float((folder / "output").read_text().split()[-1]))
+    return _run(command, lambda folder: (float((folder / "output").read_text().split()[-1]), []))
 
 
 def print_machine() -> None:

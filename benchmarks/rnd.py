@@ -4,12 +4,12 @@ import tyro
 
 from benchmarks import measure
 
-NUM_ENVS = 32
+NUM_ENVS, UPDATES = 32, 3
 BATCH = NUM_ENVS * 128
 FLAGS = f"--num-envs {NUM_ENVS} --warmup-steps 128"
 
 
-def main(updates: int = 3) -> None:
+def main(updates: int = UPDATES) -> None:
     """Both run 32 games x 128 steps, 4 epochs x 4 minibatches, predictor share 0.25 and the paper's networks.
 
     Args:

@@ -101,7 +101,7 @@ def undocumented(names):
 
 
 def start_script(name, *argv, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
     command = [sys.executable, str(ROOT / name), *map(str, argv)]
     return subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options

@@ -9,7 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atarilab.exploration import selection
-from atarilab.learning import distributions, layers, minibatches, normalisers, optimisers, policy_losses, returns, schedules
+from atarilab.learning import (
+    distributions,
+    layers,
+    minibatches,
+    normalisers,
+    optimisers,
+    policy_losses,
+    returns,
+    schedules,
+)
 
 seeds = st.integers(0, 2**31)
 
@@ -50,7 +59,9 @@ def test_ppo_by_hand():
     assert terms.kl[0] == pytest.approx(0.5 - math.log(1.5))
     terms.loss.sum().backward()
     assert new.grad.tolist() == pytest.approx([0, 3, -1, 0, -2.1])
-    assert distributions.Categorical(torch.tensor([0.5, 0.25, 0.25]).log()).entropy() == pytest.approx(1.5 * math.log(2))
+    assert distributions.Categorical(torch.tensor([0.5, 0.25, 0.25]).log()).entropy() == pytest.approx(
+        1.5 * math.log(2)
+    )
 
 
 @given(seeds, st.lists(st.integers(1, 700), min_size=1, max_size=4))

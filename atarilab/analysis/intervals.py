@@ -23,7 +23,7 @@ def _bootstrap(strata: Sequence[np.ndarray], statistic: Callable[..., Any], resa
         return Interval(estimate, estimate * np.nan, estimate * np.nan)
 
     def pooled(*samples: np.ndarray, axis: int) -> Any:  # scipy has moved the runs to the last axis
-        fixed = [np.broadcast_to(np.moveaxis(s, 0, -1), (*samples[0].shape[:-1], 1)) for s in single]
+        fixed = [(np.zeros_like(samples[0][..., :1]).T + s[0].T).T for s in single]
         return statistic(np.concatenate([*samples, *fixed], axis), axis=axis)
 
     options = {"n_resamples": resamples, "batch": 500, "method": "percentile", "rng": np.random.default_rng(0)}

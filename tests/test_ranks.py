@@ -1,0 +1,77 @@
+"""One RND run over two ranks computes what one process does."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+import train_rnd
+from atarilab.learning.ranks import Ranks
+from atarilab.worlds import processes
+from support import episodes, latest, points, refusal, same
+
+BASE = {
+    "env": "toys:Dots-v0",
+    "num_envs": 4,
+    "rollout_steps": 8,
+    "max_episode_steps": 9,
+    "warmup_steps": 4,
+    "epochs": 2,
+}
+BASE |= {"encoder": "tiny", "bonus_encoder": "tiny", "bonus_features": 8, "heads": "linear", "predictor_share": 0.5}
+BASE |= {"threads": 1, "env_processes": 1, "device": "cpu", "adam_eps": 1e-3, "lr": 1e-3, "minibatches": 2}
+CASES = {
+    "plain": {},
+    "shuffled": {"shuffle": True, "whiten_obs": True, "normalise_advantages": True, "max_grad_norm": 0.5},
+    "recurrent": {"policy": "gru", "shuffle": True, "minibatches": 4},  # each minibatch is all on one rank
+}
+
+
+def train(case, folder, steps):
+    return train_rnd.train(train_rnd.Config(**BASE | CASES[case], total_steps=steps), Path(folder))
+
+
+def rank(index, ports):
+    """Trains each case for one iteration and then continues it, and notes its own weights."""
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "RANK": str(index), "GLOO_SOCKET_IFNAME": "lo"}
+    agents, build = [], train_rnd.Agent
+    train_rnd.Agent = lambda *args: agents.append(build(*args)) or agents[-1]
+    for case in CASES:
+        for steps in (32, 64):
+            os.environ["MASTER_PORT"] = str(ports.pop())
+            train(case, f"{case}-{index}", steps)
+        torch.save([agents[-1].parts[name].state_dict() for name in ("policy", "bonus")], f"{case}-{index}.pt")
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES))]
+    ports = [server.getsockname()[1] for server in sockets]
+    for server in sockets:
+        server.close()
+    ranks = [processes.start(rank, index, ports, import_main=False) for index in range(2)]
+    processes.end(ranks, patience=180)
+    assert [process.exitcode for process in ranks] == [0, 0]
+    for case in CASES:
+        assert same(*(torch.load(f"{case}-{index}.pt") for index in range(2)))
+        assert not Path(f"{case}-1").exists()
+        one, two = train(case, case, 96), train(case, f"{case}-0", 96)
+        assert episodes(one) == episodes(two)
+        for name in ("policy", "bonus", "bonus_scaler"):
+            torch.testing.assert_close(latest(two).parts[name], latest(one).parts[name], atol=2e-6, rtol=1e-4)
+        for found, expected in zip(points(two), points(one), strict=True):
+            assert 0 <= found.pop("ranks/communication", 0) <= 1
+            assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_the_ranks_shares_of_a_minibatch_make_up_the_whole():
+    batch, minibatch = torch.rand(5, 6), torch.randperm(30)[None, :17]
+    shares = [r.own(batch, 1).flatten()[r.own_samples(minibatch)] for r in (Ranks(index, 3) for index in range(3))]
+    assert sorted(torch.cat(shares, 1)[0].tolist()) == sorted(batch.flatten()[minibatch][0].tolist())
+
+
+def test_environments_that_do_not_divide_among_the_ranks_are_refused(capsys, monkeypatch):
+    monkeypatch.setattr(train_rnd, "launched", lambda: 3)
+    assert "among 3 ranks" in refusal(train_rnd.main, [], capsys)
