@@ -38,6 +38,9 @@ DQN |= {
     **QUICK,
 }
 DQN |= {"steps_per_update": 16, "epsilon_end": 0.5, "epsilon_steps": 500, "lr": 1e-3, "gamma": 0.5}
+RECKLESS = {"bonus": "none", "clip_range": 9, "entropy_weight": 0, "normalise_advantages": True, "lr": 3e-3}
+UNANCHORED = {"lr": 0.02, "double": False, "target_steps": 1, "n_step": 1, "gamma": 0.98, "max_episode_steps": 1}
+UNANCHORED |= {"steps_per_update": 4, "total_steps": 1200}  # it bootstraps from a state that it never learns about
 
 
 def titles(run, patience=0):
@@ -49,23 +52,16 @@ def titles(run, patience=0):
     [
         (train_rnd, {"policy": "gru", "total_steps": 4000}, None),
         (train_rnd, {"env": "toys:Lock-v0", "max_episode_steps": 20}, None),  # no score yet, and nothing wrong
-        (train_rnd, {"lr": 0.03, "entropy_weight": 0, "normalise_advantages": True}, "Entropy has collapsed"),
+        (train_rnd, RECKLESS | {"env": "toys:Lock-v0", "max_episode_steps": 20, "lr": 0.03}, "Entropy has collapsed"),
         (train_rnd, {"int_weight": 1e-4}, "The bonus has vanished"),
         (train_rnd, {"int_weight": 1e5}, "The bonus swamps the reward"),
         (
             train_rnd,
-            {
-                "clip_range": 9,
-                "lr": 3e-3,
-                "epochs": 12,
-                "entropy_weight": 0.1,
-                "total_steps": 800,
-                "normalise_advantages": True,
-            },
+            RECKLESS | {"env": "toys:Counter-v0", "num_envs": 4, "total_steps": 24, "epochs": 20},
             "The updates are too large",
         ),
         (train_dqn, {"bonus": "simhash", "bloom_size": 999, "bonus_scale": 1}, None),
-        (train_dqn, {"lr": 3, "double": False, "dueling": False, "target_steps": 16}, "The Q-values diverge"),
+        (train_dqn, UNANCHORED, "The Q-values diverge"),
         (train_dqn, {"bonus": "simhash", "bloom_size": 999, "bonus_scale": 1e-3}, "The bonus has vanished"),
     ],
 )
