@@ -122,7 +122,7 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """Learning rate."""
     optimiser_eps: Positive = 1.5e-4
     """The optimiser's epsilon."""
-    rmsprop_decay: Fraction = 0.95
+    rmsprop_decay: Annotated[float, Range(0, 0.99999)] = 0.95
     """Decay of RMSprop's averages."""
     max_grad_norm: NonNegative = 10.0
     """Clip the norm of the whole gradient to this. 0 means no clipping."""

@@ -155,6 +155,16 @@ def test_rmsprop_has_epsilon_inside_the_root(centred):
     np.testing.assert_allclose(weight.detach(), expected, rtol=1e-12)
 
 
+def test_the_fused_rmsprop_equals_torchs():
+    weights = [torch.nn.Parameter(torch.ones(40)) for _ in range(2)]
+    pair = optimisers.TorchRMSprop(weights[:1], 0.1, 0.01, 0.9), torch.optim.RMSprop(weights[1:], 0.1, 0.9, 0.01)
+    for gradient in torch.randn(8, 40):
+        for weight, optimiser in zip(weights, pair, strict=True):
+            weight.grad = gradient.clone()
+            optimiser.step()
+    torch.testing.assert_close(*weights)
+
+
 def test_importance_weights_apply_to_each_transitions_own_loss():
     agent, batch = make_agent(noisy=False), make_batch()
     losses = train_dqn.q_loss(agent, batch)[0].loss

@@ -1,6 +1,7 @@
 """DORA (Fox et al., 2018): E-values, which fall from 0.5 towards 0 as an action and its sequels are repeated."""
 
 import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,12 @@ class Dora(Bonus):
         self.recent: dict[str, Tensor] = {}
         """Each is [T, B, ...], oldest first."""
         self.steps = 0
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The optimiser's state must be laid out as the weights are, so it starts anew."""
+        super().to(*args, **kwargs)
+        self.optimiser = optimisers.TorchRMSprop(self.logits.parameters(), self.setup.config.dora_lr)
+        return self
 
     def action_bonuses(self, frames: Tensor) -> Tensor:
         """[B, A]"""

@@ -23,10 +23,10 @@ class Adam(_KeepsSettings, torch.optim.Adam):
         super().__init__(parameters, lr=lr, eps=eps, fused=fused, capturable=capturable)
 
     def allocated(self) -> Self:
-        """Makes the state of weights on the CPU now, not at the first step, so that it can be shared."""
+        """Makes the state now, not at the first step, so that it can be shared."""
         for weight in self.param_groups[0]["params"]:
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            self.state[weight] = {"step": torch.zeros(()), **moments}
+            self.state[weight] = {"step": torch.zeros((), device=weight.device if weight.is_cuda else "cpu"), **moments}
         return self
 
 
@@ -59,8 +59,11 @@ class RMSprop(_KeepsSettings):
             weight.addcmul_(weight.grad, scale, value=-group["lr"])
 
 
-class TorchRMSprop(_KeepsSettings, torch.optim.RMSprop):
-    """Torch's RMSprop with its defaults, as OPIQ uses it: not centred, and with epsilon outside the root."""
+class TorchRMSprop(Adam):
+    """Torch's RMSprop with its defaults, as OPIQ uses it: not centred, and with epsilon outside the root.
+
+    That is Adam with no momentum, so late in a run that its bias correction is 1. Only Adam has a fused kernel.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,10 @@ class TorchRMSprop(_KeepsSettings, torch.optim.RMSprop):
         decay: float = 0.99,
         capturable: bool = False,
     ) -> None:
-        super().__init__(parameters, lr=lr, eps=eps, alpha=decay, foreach=True, capturable=capturable)
+        super().__init__(parameters, lr, eps, capturable)
+        self.param_groups[0]["betas"] = 0.0, decay
+        for state in self.allocated().state.values():
+            state["step"].fill_(1e9)
 
 
 def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:
