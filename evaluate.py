@@ -107,6 +107,10 @@ def table(result: dict[str, Any]) -> str:
     lines += ["", f"Mean        {result['mean']:,.2f}{interval}", f"Median      {result['median']:,.2f}"]
     if result["human_normalised"] is not None:
         lines.append(f"Normalised  {result['human_normalised']:.1%} of human (by DQN Zoo's scores, under no-op starts)")
+        if any(result["timed_out"]) and result["protocol"]["max_episode_steps"] < 27_000:
+            lines.append(
+                "            Those allow 27,000 steps, and games here were cut off sooner: do not compare them."
+            )
     return "\n".join(lines)
 
 

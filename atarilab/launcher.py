@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import atarilab
 from atarilab.errors import UsageError, exit_status, suggest
@@ -42,6 +43,13 @@ def spell(script: str) -> str:
     return f"python {file.name if file.parent == Path.cwd() else shlex.quote(str(file))}"
 
 
+def load(command: str) -> ModuleType:
+    """The module behind a command."""
+    if sys.path[0] != str(scripts_folder()):
+        sys.path.insert(0, str(scripts_folder()))  # ahead of the user's own utils.py; spawned workers inherit it
+    return importlib.import_module(IN_PACKAGE.get(command, command.replace("-", "_")))
+
+
 def main(argv: Sequence[str] | None = None, name: str = "atarilab") -> None:
     """Calls the `main()` of the script that the first argument names."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -56,6 +64,5 @@ def main(argv: Sequence[str] | None = None, name: str = "atarilab") -> None:
         if command not in COMMANDS:
             known = ", ".join(COMMANDS)
             raise UsageError(f"unknown command {command!r}.{suggest(command, COMMANDS)} The commands are {known}.")
-    sys.path.insert(0, str(scripts_folder()))  # ahead of the user's own utils.py; spawned workers inherit it
     sys.argv = [f"{name} {command}", *rest]
-    importlib.import_module(IN_PACKAGE.get(command, command.replace("-", "_"))).main(rest)
+    load(command).main(rest)

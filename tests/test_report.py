@@ -13,6 +13,7 @@ import train_rnd
 from atarilab.analysis import findings, pyramid, report
 from atarilab.analysis.records import Record
 from atarilab.runs.atlas import Atlas
+from atarilab.runs.run import Run
 from atarilab.worlds import rooms
 from atarilab.worlds.games import Game, Trail
 from support import refusal, stopping_at
@@ -68,6 +69,23 @@ def titles(run, patience=0):
 def test_findings(script, settings, expected):
     found = titles(script.train(script.Config(**(PPO if script is train_rnd else DQN) | settings), Path("run")))
     assert expected in found if expected else found == []
+
+
+@pytest.mark.parametrize(
+    ("env", "scores", "expected"),
+    [
+        ("montezuma_revenge", [0] * 20 + [400] * 180, ["Entropy has collapsed"]),  # an early gain hides nothing
+        ("pong", [*range(-21, 15), *range(15, -22, -1)], ["The score has fallen", "Entropy has collapsed"]),
+        ("pong", sorted([*range(-21, 10)] * 2), []),
+        ("pong", [21] * 50, []),
+    ],
+)
+def test_low_entropy_is_a_fault_only_once_the_score_has_stalled(env, scores, expected):
+    with Run("rnd", train_rnd.Config(env=env), Path("run"), {}, {}, "cpu") as run:
+        for score in scores:
+            run.advance(100, [Game(score, 100, False)])
+            run.log({"policy/entropy": 0.01})
+    assert titles(run.dir) == expected
 
 
 def test_a_young_montezuma_run_is_too_early_to_judge_and_later_stuck_and_its_page_stands_alone(capsys):

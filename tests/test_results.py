@@ -67,7 +67,9 @@ def test_the_seed_and_the_protocol_decide_the_games(capsys):
     assert scored(capsys, "--protocol", "noop", "--seed", "1")["lengths"] != noop["lengths"]
     evaluate.main(["run", "--episodes", "1", "--protocol", "sticky", "--max-episode-steps", "9", "--device", "cpu"])
     table = capsys.readouterr().out
-    assert all(words in table for words in ("sticky 0.25, no-ops 0", "cap 9 steps", "(cut off)", "DQN Zoo"))
+    assert all(
+        words in table for words in ("sticky 0.25, no-ops 0", "cap 9 steps", "(cut off)", "DQN Zoo", "do not compare")
+    )
     assert "at least 1" in refusal(evaluate.main, ["run", "--episodes", "0"], capsys)
 
 

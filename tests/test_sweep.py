@@ -35,7 +35,7 @@ def test_a_sweep_outlives_a_failure_and_an_interruption_and_skips_what_is_done(c
         sweep.main(["my sweep.toml"])
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "1 finished, 0 stopped, 0 failed.",
-        "1 runs in runs/my sweep, of which 1 have finished.",
+        "Runs in runs/my sweep: 1. Finished: 1.",
     ]
     assert [point["step"] for point in points(run)] == list(range(100, steps + 1, 100))
     assert Path(f"{run}.log").read_text().count("Run folder") == 2
@@ -61,6 +61,7 @@ def test_names_stay_distinct_and_inside_the_folder():
         ('trainer = "rnd"\nseed = [1]', "unknown key 'seed'"),
         ('trainer = "rnd"\n[grid]\nseed = 1', "must be a list"),
         ('trainer = "rnd"\nconfig = "labtop"', "laptop"),
+        ('trainer = "rnd"\n[grid]\nepoch = [1]', "Did you mean epochs"),
         ('trainer = "rnd"\n[settings]\nseed = 1\n[grid]\nseed = [2]', "both"),
     ],
 )

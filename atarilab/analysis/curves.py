@@ -34,6 +34,8 @@ class Band(NamedTuple):
 def _settings(run: Record) -> dict[str, Any]:
     """Those that make it one experiment and not another."""
     ignored = {"env", "seed", *run.description.get("adjustable", EvaluationConfig.adjustable())}
+    if run.config.get("lr_decay") or run.config.get("prioritised"):  # a schedule ends at the budget
+        ignored.discard("total_steps")
     return {name: value for name, value in run.config.items() if name not in ignored}
 
 

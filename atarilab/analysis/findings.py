@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from atarilab.analysis import references
 from atarilab.analysis.records import Record
 from atarilab.runs.atlas import Atlas
 from atarilab.runs.progress import format_count
@@ -24,88 +25,104 @@ class Finding(NamedTuple):
     is_fault: bool = True
 
 
-class Case(NamedTuple):
-    """What the checks look at."""
+def _beats(better: np.ndarray, worse: np.ndarray) -> bool:
+    """By more than three standard errors."""
+    if min(len(better), len(worse)) < _LEAST_GAMES // 2:
+        return False
+    error = np.sqrt(better.var(ddof=1) / len(better) + worse.var(ddof=1) / len(worse))
+    return bool(better.mean() - worse.mean() > 3 * error)
 
-    run: Record
-    atlas: Atlas
-    patience: int
-    """Steps without progress that are normal."""
 
-    @property
-    def improved(self) -> bool:
-        """Whether the latest games beat the first by more than three standard errors."""
-        scores = self.run.games.scores
-        count = min(len(scores) // 4, 100)
-        if count < _LEAST_GAMES // 2:
-            return False
-        first, last = scores[:count], scores[-count:]
-        return bool(last.mean() - first.mean() > 3 * np.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count))
+class Case:
+    """What the checks look at. The games are cut into tenths, of which the last two are the recent ones."""
 
-    @property
-    def rewarded(self) -> bool:
-        """Whether the game pays in most recent games."""
-        recent = self.run.games.scores[-100:]
-        return len(recent) >= _LEAST_GAMES and int(np.count_nonzero(recent)) > len(recent) / 2
+    def __init__(self, run: Record, atlas: Atlas, patience: int) -> None:
+        self.run, self.atlas, self.patience = run, atlas, patience
+        tenths = np.array_split(run.games.scores, 10)
+        self.first, middle, self.recent = tenths[0], np.concatenate(tenths[4:6]), np.concatenate(tenths[8:])
+        self.best = max(tenths, key=lambda scores: scores.mean() if len(scores) else -np.inf)
+        self.risen, self.rising = _beats(self.recent, self.first), _beats(self.recent, middle)
+        lost_half = len(self.recent) > 0 and 2 * self.recent.mean() < self.best.mean() + self.first.mean()
+        self.fallen = bool(lost_half) and _beats(self.best, self.recent) and self._was_good()
+        ends = references.random_and_human(run.env)
+        if ends:
+            self.good_enough = len(self.recent) > 0 and bool(self.recent.mean() >= ends[1])
+        else:  # nothing says how high the score could go
+            self.good_enough = self.risen or bool(run.config.get("init_from"))
+        self.stalled = self.fallen or not (self.rising or self.good_enough)
+
+    def _was_good(self) -> bool:
+        return _beats(self.best, self.first) or bool(self.run.config.get("init_from"))
 
 
 def usual_patience(run: Record) -> int:
-    """How long a healthy run can show nothing. A shorter budget is judged when it has been spent."""
-    budget = int(run.config["total_steps"])
+    """How long a healthy run can show nothing."""
     if not run.is_atari:
-        return budget // 4
-    return _HARD_PATIENCE if run.env in _HARD_GAMES else min(_PATIENCE.get(run.algorithm, budget), budget)
+        return int(run.config["total_steps"]) // 4
+    return _HARD_PATIENCE if run.env in _HARD_GAMES else _PATIENCE.get(run.algorithm, _HARD_PATIENCE)
 
 
 def _too_early(case: Case) -> Finding | None:
-    step, games = case.run.step, len(case.run.games.scores)
-    if games >= _LEAST_GAMES and (step >= case.patience or case.improved):
+    step, games, budget = case.run.step, len(case.run.games.scores), case.run.config["total_steps"]
+    if case.fallen or (games >= _LEAST_GAMES and (step >= case.patience or case.risen or case.good_enough)):
         return None
     return Finding(
         "Too early to judge",
-        f"The run has taken {format_count(step)} steps and finished {games:,} games. Here, a healthy one can show no "
-        f"gain in score for about {format_count(case.patience)} steps.",
-        "Let it run." + " It needs a higher --total-steps." * (case.run.config["total_steps"] < case.patience),
+        f"Steps taken: {format_count(step)}. Games finished: {games:,}. Here, a healthy run can show no gain in score "
+        f"for about {format_count(case.patience)} steps.",
+        "Go on with a higher --total-steps." if step >= budget or budget < case.patience else "Let it run.",
         is_fault=False,
+    )
+
+
+def _score_fell(case: Case) -> Finding | None:
+    if not case.fallen:
+        return None
+    evidence = (
+        f"Its best tenth of games averaged {case.best.mean():,.1f}, and the recent ones {case.recent.mean():,.1f}."
+    )
+    return Finding(
+        "The score has fallen", evidence, "Start from checkpoints/best.pt with --init-from and a lower --lr."
     )
 
 
 def _entropy_collapsed(case: Case) -> Finding | None:
     name = "policy/action_entropy" if case.run.algorithm == "dqn" else "policy/entropy"
     values, now = case.run.series(name)[1], case.run.recent(name)
-    if case.improved or not now < 0.1 or len(values) < 3:
+    if not (case.stalled and now < 0.1 and len(values) >= 3):
         return None
     advice = "Raise --entropy-weight, or lower --lr."
     if case.run.algorithm == "dqn":
         advice = "Add --epsilon-schedule linear with a higher --epsilon-end, or raise --sigma0."
-    evidence = f"{name} is {now:.3f} nats, and the score has not risen. The agent repeats itself, so it finds nothing."
+    evidence = f"{name} is {now:.3f} nats, and the score is not rising. The agent repeats itself, so it finds nothing."
     return Finding("Entropy has collapsed", evidence, advice)
 
 
 def _bonus_share(run: Record) -> float:
-    """PPO logs it. For Q-learning, it is estimated from the bonus and the score of a step."""
+    """Of PPO's advantages, or of the rewards that Q-learning is given."""
     if run.algorithm != "dqn":
         return run.recent("advantage/share_int")
-    if not run.config.get("bonus_scale"):
-        return np.nan
-    bonus = abs(run.recent("bonus/normalised")) * run.recent("score/length")
-    return bonus / max(bonus + abs(run.recent("score/mean")), 1e-30)
+    bonus = abs(run.recent("bonus/normalised")) if run.config.get("bonus_scale") else np.nan
+    return bonus / max(bonus + run.recent("bonus/game_reward", np.mean), 1e-30)
 
 
 def _bonus_vanished(case: Case) -> Finding | None:
-    share = _bonus_share(case.run)
-    if case.improved or not share < 0.02:
+    run, share = case.run, _bonus_share(case.run)
+    now, peak = abs(run.recent("bonus/normalised")), np.abs(run.series("bonus/normalised")[1]).max(initial=0)
+    if not (case.stalled and share >= 0 and (share < 0.02 or now < max(peak / 1000, 1e-6))):
         return None
-    return Finding(
-        "The bonus has vanished",
-        f"It makes up {share:.2%} of what the agent learns from, and the score has not risen. Nothing draws it on.",
-        "Raise --bonus-scale." if case.run.algorithm == "dqn" else "Raise --int-weight, or lower --predictor-share.",
-    )
+    evidence = f"It makes up {share:.2%} of what the agent learns from"
+    if share >= 0.02:
+        evidence = f"It is {now:.2g} a step, from a peak of {peak:.2g}"
+    advice = "Raise --int-weight, or set --bonus-memory so that its normaliser forgets the start."
+    if run.algorithm == "dqn":
+        advice = "Raise --bonus-scale."
+    return Finding("The bonus has vanished", f"{evidence}, and the score is not rising. Nothing draws it on.", advice)
 
 
 def _bonus_swamps(case: Case) -> Finding | None:
-    share = _bonus_share(case.run)
-    if case.improved or not case.rewarded or not share > 0.98:
+    share, rewarded = _bonus_share(case.run), np.count_nonzero(case.recent) > max(len(case.recent) / 2, 1)
+    if not (case.stalled and rewarded and share > 0.98):
         return None
     return Finding(
         "The bonus swamps the reward",
@@ -150,6 +167,7 @@ def _values_diverge(case: Case) -> Finding | None:
 
 
 _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
+    _score_fell,
     _values_diverge,
     _entropy_collapsed,
     _updates_too_large,
@@ -164,10 +182,12 @@ def diagnose(run: Record, atlas: Atlas, patience: int = 0) -> tuple[str, list[Fi
     """A verdict in one sentence, and the findings behind it. A `patience` of 0 means the usual one."""
     case = Case(run, atlas, patience or usual_patience(run))
     found = [finding for check in _CHECKS if (finding := check(case))]
+    trend = "has risen, and then levelled off" if case.risen else "has not risen"
+    trend = "has fallen" if case.fallen else "is rising" if case.rising else trend
     if any(finding.is_fault for finding in found):
-        return f"The score has {'risen, but' if case.improved else 'not risen, and'} something needs a look.", found
+        return f"The score {trend}. Something needs a look.", found
     if found:
         return "Nothing looks broken. It needs more time.", found
-    if case.improved:
-        return "The score has risen, and nothing looks broken.", found
-    return "The score has not risen, but the logs show no cause. Try another seed, or more exploration.", found
+    if case.stalled:
+        return f"The score {trend}, and the logs show no fault. Try more time, another seed or more exploration.", found
+    return f"The score {trend if case.risen or case.rising else 'is holding'}. Nothing looks broken.", found

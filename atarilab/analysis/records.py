@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,15 @@ class Games:
         return Games(steps, self.seconds[first], np.bincount(index, self.scores) / np.bincount(index))
 
 
+def _read_config(path: Path) -> dict[str, Any]:
+    """A user may have edited it, to go on with a budget such as "200k"."""
+    config = config_files.read_toml(path)
+    for name in (*PROTOCOL, "env", "seed", "total_steps"):
+        if name not in config:
+            raise UsageError(f"{path} lacks {name}. Put it back, or resume the run, which rewrites the file.")
+    return config | {"total_steps": config_files.RunConfig.read("total_steps", config["total_steps"])}
+
+
 class Record:
     """What a run has logged so far."""
 
@@ -62,7 +71,7 @@ class Record:
             raise UsageError(f"{path} is not a run folder. Name one that holds run.json and config.toml.")
         self.path, self.description = path, folder.description(path)
         self.algorithm: str = self.description["algorithm"]
-        self.config = config_files.read_toml(path / "config.toml")
+        self.config = _read_config(path / "config.toml")
         self.env = str(self.config.get("env"))
         self.is_atari = games.atari_game(self.env) is not None
         try:
@@ -95,10 +104,10 @@ class Record:
         steps, values = np.array([(p["step"], p[name]) for p in self.points if name in p], float).reshape(-1, 2).T
         return steps, values
 
-    def recent(self, name: str) -> float:
-        """The median of the last fifth of a series, or NaN, which fails every comparison, if there is none."""
+    def recent(self, name: str, average: Callable[[np.ndarray], Any] = np.median) -> float:
+        """The average of the last fifth of a series, or NaN, which fails every comparison, if there is none."""
         values = self.series(name)[1]
-        return float(np.median(values[-max(len(values) // 5, 1) :])) if len(values) else np.nan
+        return float(average(values[-max(len(values) // 5, 1) :])) if len(values) else np.nan
 
 
 def find(names: Iterable[str]) -> list[Record]:

@@ -94,7 +94,8 @@ class ReplayBonus:
             if self.bonus.whitener is not None:
                 self.bonus.whitener.observe(steps.next.frames)
             self._moments.update(raw := self._raw(slots))
-            figures = {"bonus/raw": raw.mean(), "bonus/normalised": self._scaled(raw).mean()}
+            figures: dict[str, Any] = {"bonus/raw": raw.mean(), "bonus/normalised": self._scaled(raw).mean()}
+            figures["bonus/game_reward"] = float(np.abs(self._replay.rewards(slots)).mean())
         if self._optimiser:
             self._optimiser.zero_grad()
             loss = checked(self.bonus.loss(steps), len(slots), self._device).mean()

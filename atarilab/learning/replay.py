@@ -192,6 +192,10 @@ class Replay:
         """[B]"""
         return self._columns["actions"][slots].astype(np.int64)
 
+    def rewards(self, slots: np.ndarray) -> np.ndarray:
+        """[B]"""
+        return self._columns["rewards"][slots]
+
     def endings(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each step was terminal, and whether it met a time limit."""
         return self._columns["endings"][slots] == _TERMINAL, self._columns["endings"][slots] == _TIME_LIMIT

@@ -1,5 +1,6 @@
 """Checkpoints: a named set of state dicts, with what is needed to rebuild the agent."""
 
+import copy
 import dataclasses
 import pickle
 import struct
@@ -97,13 +98,18 @@ def read(path: Path) -> Checkpoint:
         raise DamagedError(f"{path} is damaged, or is not an atarilab checkpoint.") from None
 
 
-def on_host(state: Any) -> Any:
-    """A state dict, with its tensors on the CPU."""
+def copy_on_host(state: Any) -> Any:
+    """A deep copy of a checkpoint or a state dict, with its tensors on the CPU."""
+    if isinstance(state, Checkpoint):
+        return Checkpoint(**copy_on_host(vars(state)))
     if isinstance(state, dict):
-        return {key: on_host(value) for key, value in state.items()}
+        copied = copy.copy(state)  # a module's state dict has version numbers in an attribute
+        for key, value in state.items():
+            copied[key] = copy_on_host(value)
+        return copied
     if type(state) in (list, tuple):
-        return type(state)(map(on_host, state))
-    return state.cpu() if isinstance(state, torch.Tensor) else state
+        return type(state)(map(copy_on_host, state))
+    return state.to("cpu", copy=True) if isinstance(state, torch.Tensor) else state
 
 
 def present(run_dir: Path) -> list[Path]:

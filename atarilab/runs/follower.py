@@ -16,7 +16,9 @@ class Follower(Run):
     def __enter__(self) -> Self:
         nothing: Any = None
         self.dir, config, self.step, states = self.ranks.first(nothing)
-        if changed := self.config.conflicts(type(self.config).from_values(config)):
+        theirs = type(self.config).from_values(config)
+        # The budget sets the learning rate's decay, so with another the weights would drift apart.
+        if changed := self.config.conflicts(theirs) + ["total_steps"] * (self.config.total_steps != theirs.total_steps):
             raise UsageError(f"rank {self.ranks.index} has another {changed[0]} than rank 0. Give all one command.")
         for name, state in states.items():
             self.parts[name].load_state_dict(state)

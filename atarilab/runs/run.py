@@ -1,7 +1,6 @@
 """A run in progress: what a training loop calls to log, save and know when to stop."""
 
 import contextlib
-import copy
 import math
 import shlex
 import statistics
@@ -72,7 +71,7 @@ class Run:
             self.step = resumed.step if resumed else 0
             if self.ranks.count > 1:
                 states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.blueprints}
-                self.ranks.first((self.dir, self.config.values(), self.step, checkpoints.on_host(states)))
+                self.ranks.first((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
             stack.enter_context(self._stop)
             self.logs = metrics.Logs(self.dir, self.step, self._log_sizes)
             stack.callback(self.logs.close)
@@ -170,7 +169,7 @@ class Run:
         The state is copied first, and a signal then ends the run's block and saves the copy.
         """
         if long := self.ranks.first(self._iteration_seconds > _LONG_ITERATION):
-            self._fallback = copy.deepcopy(self._take())
+            self._fallback = checkpoints.copy_on_host(self._take())
         start = time.monotonic()
         with self._stop.abandoning() if long else contextlib.nullcontext():
             yield

@@ -60,9 +60,10 @@ def exiting_cleanly() -> contextlib.AbstractContextManager[None]:
 
 
 class StopRequest:
-    """While active, the first stop signal sets `received`, and a second Ctrl-C interrupts at once."""
+    """While active, the first stop signal sets `received`, and if `impatient` a second Ctrl-C interrupts."""
 
-    def __init__(self) -> None:
+    def __init__(self, impatient: bool = True) -> None:
+        self._impatient = impatient
         self.received = self._abandonable = False
         self._context = _handling(self._handle)
 
@@ -85,11 +86,12 @@ class StopRequest:
             self._abandonable = False
 
     def _handle(self, number: int, _frame: object) -> None:
+        by_hand = self._impatient and number == signal.SIGINT
         if self.received:
-            if number == signal.SIGINT:
+            if by_hand:
                 raise KeyboardInterrupt
             return
         self.received = True
-        _say(b"\nStopping." + b" Another Ctrl-C quits at once, without saving." * (number == signal.SIGINT) + b"\n")
+        _say(b"\nStopping." + b" Another Ctrl-C quits at once, without saving." * by_hand + b"\n")
         if self._abandonable:
             raise Abandoned

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from atarilab.errors import UsageError
+from atarilab.errors import UsageError, note
 from atarilab.sweeps.job import FAILED, PACKAGE_PARENT, STOPPED, Job, Outcome
 
 Ended = Iterator[tuple[Job, Outcome]]
@@ -26,7 +26,7 @@ def local(jobs: Sequence[Job], at_once: int, cores: int, should_stop: Callable[[
             yield future.result()
 
 
-def connect(address: str) -> Any:
+def connect(address: str, cores: int, gpus: float) -> Any:
     """Joins a running cluster, and returns the ray module."""
     try:
         import ray
@@ -38,6 +38,11 @@ def connect(address: str) -> Any:
     except (ConnectionError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"no Ray cluster answers at {address}: {cause} Start one with: ray start --head") from None
+    sizes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(size.get("CPU", 0) >= cores and size.get("GPU", 0) >= gpus for size in sizes):
+        note(
+            f"no node has {cores} cores and {gpus:g} GPUs, so the runs wait for one to join. Or lower --cores or --gpus."
+        )
     return ray
 
 

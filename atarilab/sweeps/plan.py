@@ -9,6 +9,7 @@ from typing import Any
 from atarilab import launcher
 from atarilab.errors import UsageError, suggest
 from atarilab.runs import config as config_files
+from atarilab.runs.settings import Settings
 from atarilab.sweeps.job import Job
 from atarilab.worlds import games
 
@@ -28,6 +29,10 @@ def _command(trainer: object, path: Path) -> str:
     if name not in known:
         raise UsageError(f'{path} must name its trainer, as in trainer = "rnd". There are {", ".join(known)}.')
     return f"train-{name}"
+
+
+def _settings_class(command: str) -> type[Settings]:
+    return launcher.load(command).Config  # type: ignore[no-any-return]
 
 
 def _name(point: dict[str, Any]) -> str:
@@ -61,5 +66,10 @@ def read(path: Path, out: Path) -> list[Job]:
             presets = launcher.scripts_folder() / "configs" / command.removeprefix("train-")
             base = str(beside) if (beside := path.parent / base).is_file() else base
             chosen = config_files.read_preset(base, presets) | chosen
+        for key, value in chosen.items():  # a typing mistake would otherwise fail once for every run
+            try:
+                _settings_class(command).read(key, value)
+            except UsageError as error:
+                raise UsageError(f"{path}: {error}") from None
         jobs[_name(point)] = Job(_name(point), command, chosen, out.resolve(), Path.cwd())
     return list(jobs.values())

@@ -39,18 +39,20 @@ def sweep(options: Options) -> None:
         raise UsageError("name the sweep's TOML file. examples/sweep.toml shows its form.")
     if options.gpus and not options.ray:
         raise UsageError("--gpus reserves GPUs of a Ray cluster. Add --ray, or set device in the sweep's [settings].")
+    if options.gpus > 1 and options.gpus % 1:
+        raise UsageError("--gpus must be a fraction of one GPU, or a whole number.")
     path = files.expand(options.file)
     out = files.expand(options.out) if options.out else folder.RUNS / path.stem
     jobs = plan.read(path, out)
     left = [job for job in jobs if not job.is_done()]
-    print(f"{len(jobs)} runs in {out}, of which {len(jobs) - len(left)} have finished.", flush=True)
+    print(f"Runs in {out}: {len(jobs)}. Finished: {len(jobs) - len(left)}.", flush=True)
     if options.dry_run or not left:
         for job in jobs if options.dry_run else ():
             print(f"{'to run' if job in left else FINISHED:<10}{job.name}")
         return
-    ray = options.ray and backends.connect(options.ray)
+    ray = options.ray and backends.connect(options.ray, options.cores or 1, options.gpus)
     counts = collections.Counter({FINISHED: len(jobs) - len(left)})
-    with files.writing_for_user(left[0].file("")), signals.StopRequest() as stop:
+    with files.writing_for_user(left[0].file("")), signals.StopRequest(impatient=False) as stop:
         if ray:
             ended = backends.on_ray(ray, left, options.jobs, options.cores or 1, options.gpus, lambda: stop.received)
         else:
