@@ -18,8 +18,10 @@ import envs
 import models
 from atarilab.analysis import evaluation, intervals, references
 from atarilab.errors import UsageError, exit_status
+from atarilab.exploration import optimism
+from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.runs import flags, folder, progress
-from atarilab.runs.settings import Count, PositiveCount, Settings
+from atarilab.runs.settings import Count, PositiveCount, Settings, Switch
 from atarilab.worlds import games
 
 PROTOCOLS: dict[str, dict[str, Any]] = {
@@ -45,6 +47,8 @@ class Options(Settings):
     """Cut games off here instead. 0 keeps the protocol's cap."""
     best: bool = False
     """Score the run's best checkpoint, not its latest."""
+    optimism: Switch = "auto"
+    """Whether a DQN agent acts with its optimism. auto: as its run's evaluations did."""
     json: bool = False
     """Print one JSON object, not a table."""
     device: str = "auto"
@@ -63,6 +67,10 @@ def evaluate(options: Options) -> dict[str, Any]:
     env_id = checkpoint.env_id(options.allow_import)
     if options.protocol != "training" and not games.atari_game(env_id):
         raise UsageError(f"--protocol {options.protocol} is for Atari games, and {env_id} is none. Drop it.")
+    if options.optimism != "auto":
+        if not optimism.acts(ReplayBonusConfig.subset_of(checkpoint.config)):
+            raise UsageError("this agent was not trained to act with optimism. Drop --optimism.")
+        checkpoint.config["eval_optimism"] = options.optimism == "on"
     cap = {"max_episode_steps": options.max_episode_steps} if options.max_episode_steps else {}
     protocol = envs.EnvConfig.subset_of(checkpoint.config | PROTOCOLS[options.protocol] | cap)
     player = models.load_player(checkpoint, device, show_bonus=False, allow_import=options.allow_import)

@@ -6,7 +6,7 @@ With no preset, this runs the paper's settings, which need 16 cores. On a few co
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -29,6 +29,7 @@ from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
 from atarilab.runs.team import Link, Team, WorkerError
+from atarilab.worlds import shard
 from atarilab.worlds.games import Game
 from atarilab.worlds.pool import WARM_UP, Pool, Spaces, env_seeds, probe
 
@@ -219,21 +220,24 @@ class Owner:
         (self.policy, self.optimiser), self.means = build(config, spaces), metrics.Means()
         self.parts: dict[str, Any] = {"policy": self.policy, "optimiser": self.optimiser, "means": self.means}
 
-    def warm_up(self) -> None:
-        """Gives a new policy's whitener its statistics, which then stay as they are."""
+    def warm_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
+        """Gives a new policy's whitener its statistics, which then stay as they are. If stopped, it keeps none."""
         if self.policy.whitener is not None and self.policy.whitener.count < 1:
             with Pool(self.factory, 1) as pool:
+                whitener = copy.deepcopy(self.policy.whitener)
                 pool.reset(env_seeds(self.config.seed, 1, WARM_UP))
                 random, size = np.random.default_rng(self.config.seed), (self.config.warmup_steps, pool.num_actions)
                 for action in (
                     random.uniform(-1, 1, size) if pool.spaces.continuous else random.integers(size[1], size=size[0])
                 ):
-                    self.policy.whitener.observe(torch.from_numpy(pool.step(action).obs))
+                    if not go_on():
+                        return
+                    whitener.observe(torch.from_numpy(pool.step(action).obs))
+                self.policy.whitener.load_state_dict(whitener.state_dict())
 
     @contextlib.contextmanager
     def employing(self, run: Run) -> Iterator[Team]:
         """Starts the workers, and ends them however the block ends. If one fails, what they have learned is saved."""
-        self.warm_up()
         self.shared = hogwild.SharedModel(self.policy, self.optimiser)
         config = self.config
         try:
@@ -274,9 +278,11 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     if device.type == "cuda":
         memory.require(config.workers * WORKER_GPU_BYTES + segments, "the team of workers", advice, num_envs, device)
     owner = Owner(config, spaces, device)
+    shard.require_shared(3 * sum(weight.nbytes for weight in owner.policy.parameters()), "Use a smaller network.")
     where = f"{config.workers} worker{'s' * (config.workers > 1)} on {utils.device_name(device, threads=1)}"
     with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.blueprint}, where) as run:
         run.announce(envs.describe(config.env, config), footprint)
+        owner.warm_up(lambda: run.active)
         if run.active:
             with owner.employing(run) as team:
                 while run.active:

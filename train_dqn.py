@@ -65,7 +65,7 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
 
     encoder: Literal["nature", "der", "impala", "tiny"] = "nature"
     """The convolutions of Nature DQN, data-efficient Rainbow or Beyond The Rainbow, or those for small images."""
-    hidden: PositiveCount = 512
+    hidden: Annotated[int, Range(1, 2**16)] = 512
     """Hidden units of each stream."""
     sigma0: Positive = 0.5
     """Initial noise of a noisy layer, times the root of its number of inputs."""

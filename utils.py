@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import random
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 # Idle OpenMP threads spin for milliseconds by default, on the very cores that the emulators are about to need.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
+import numpy as np
 import torch
 
 from atarilab.errors import UsageError
@@ -20,17 +22,23 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Randomness:
-    """Seeds torch's generators, and is the part of a checkpoint that holds their state."""
+    """Seeds the global generators of torch, NumPy and Python, and is the part of a checkpoint that holds their state."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         torch.manual_seed(seed)
+        np.random.seed(seed % 2**32)  # these two are for a user's bonus
+        random.seed(seed)
         self._gpu = device if device.type == "cuda" else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state(self._gpu) if self._gpu else None}
+        name, keys, *rest = np.random.get_state()
+        others = {"numpy": (name, np.asarray(keys).tolist(), *rest), "python": random.getstate()}
+        return {"cpu": torch.get_rng_state(), "cuda": self._gpu and torch.cuda.get_rng_state(self._gpu), **others}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         torch.set_rng_state(state["cpu"])
+        np.random.set_state(state["numpy"])
+        random.setstate(state["python"])
         if self._gpu and state["cuda"] is not None:
             torch.cuda.set_rng_state(state["cuda"], self._gpu)
 

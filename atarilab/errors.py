@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import multiprocessing
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known words, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=3)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def say(text: str) -> None:
+    """Prints a line. Ctrl-C also ends a `tee` that reads it, and that must not cost a run its last save."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(message: str) -> None:

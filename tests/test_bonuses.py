@@ -1,6 +1,7 @@
 """Each bonus against its definition, and through both trainers."""
 
 import collections
+import copy
 import math
 from pathlib import Path
 
@@ -232,6 +233,7 @@ def test_plain_attributes_are_saved_and_others_are_refused_by_name():
     used.queue.extend("abc")
     used.counter.update("aab")
     used.random.random()
+    used.made_late, used.last_loss = [np.random.default_rng(1)], torch.ones(1, requires_grad=True) * 2
     torch.save(used.state_dict(), "saved")
     restored.load_state_dict(torch.load("saved", weights_only=True))
     assert (restored.table[b"", 1].tolist(), restored.table["new"].tolist()) == ([5, 0], [0, 0])
@@ -242,6 +244,11 @@ def test_plain_attributes_are_saved_and_others_are_refused_by_name():
         used.late,
     )
     assert restored.random.random() == used.random.random()
+    assert restored.made_late[0].random() == used.made_late[0].random()
+    assert not copy.deepcopy(used.state_dict())["_extra_state"]["last_loss"].requires_grad
+    used.helper = tables.ExactTable(1)
+    with pytest.raises(UsageError, match="Make it in __init__"):
+        used.state_dict()
     used.where = Path()
     with pytest.raises(UsageError, match=r"Bonus\.where cannot be saved"):
         used.state_dict()

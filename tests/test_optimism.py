@@ -10,11 +10,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import envs
+import evaluate
 import models
 import train_dqn
 from atarilab.exploration import selection
 from atarilab.learning.replay import Batch
 from atarilab.runs import checkpoints
+from atarilab.worlds.games import Game
 from atarilab.worlds.pool import Pool
 from support import CPU, latest, points, refusal, same, undocumented
 
@@ -190,7 +192,7 @@ def test_the_start_bias_is_where_q_starts(dueling):
 
 
 @pytest.mark.parametrize("flag", ["--eval-optimism", "--no-eval-optimism"])
-def test_the_maze_is_mapped_and_evaluated_with_or_without_optimism(flag):
+def test_the_maze_is_mapped_and_evaluated_with_or_without_optimism(flag, monkeypatch):
     sizes = "--total-steps 120 --eval-steps 120 --max-episode-steps 40 --batch-size 4 --bloom-size 9999"
     train_dqn.main(["--config", "opiq-maze", *QUICK, *sizes.split(), flag])
     maps, last = np.load("run/maps/step120.npz"), points("run")[-1]
@@ -201,7 +203,19 @@ def test_the_maze_is_mapped_and_evaluated_with_or_without_optimism(flag):
     assert undocumented(last) == []
     assert Path("run/maps/step120.png").stat().st_size
     assert EventAccumulator("run").Reload().Tags()["images"] == ["maps/maze"]
+    options = [evaluate.Options("run", 1, optimism=switch, device="cpu") for switch in ("on", "off")]
+    titles = []
+    monkeypatch.setattr(
+        evaluate.evaluation,
+        "play",
+        lambda player, *_, **__: (
+            titles.append(player.act(obs, None, np.random.default_rng(0)).title) or [Game(0, 1, False)]
+        ),
+    )
     obs = envs.make_env("atarilab/Maze-v0").reset(seed=0)[0][None]
+    for chosen in options:
+        evaluate.evaluate(chosen)
+    assert titles == ["Q-values with optimism", "Q-values"]
     for checkpoint in (latest("run"), checkpoints.locate(Path("run"), best=True)[0]):
         decision = models.load_player(checkpoint, CPU).act(obs, np.ones(1, bool), np.random.default_rng(0))
         np.testing.assert_allclose(decision.preferences[0], maps["q" if "no" in flag else "acting_q"][1, 1], atol=1e-5)

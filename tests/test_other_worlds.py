@@ -75,6 +75,8 @@ def image(*shape):
         (image(4, 48, 48), (4, 48, 48)),
         (image(400, 600, 3), (3, 84, 84)),
         (spaces.Box(-1, 1, (32, 32, 2)), (2, 32, 32)),
+        (image(2, 20, 24, 3), (6, 20, 24)),
+        (spaces.Box(-1e6, 1e6, (20, 20)), (400,)),
         (image(7, 7, 3), (147,)),
         (spaces.Discrete(5), (5,)),
         (spaces.Dict(a=spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (3,))]), b=spaces.Text(4)), (5,)),

@@ -56,6 +56,14 @@ def test_a_second_ctrl_c_quits_at_once_and_the_checkpoint_stands():
     assert (process.returncode, latest("run").parts["actor"]["warmup_left"]) == (1, 11)
 
 
+def test_ctrl_c_saves_even_if_it_has_also_ended_the_reader_of_the_output():
+    process = start_script("train_dqn.py", *DQN, "--total-steps", "1B", "--run-dir", "run")
+    wait_until(lambda: has_logged("run"))
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(60), latest("run").step >= 50) == (0, True)
+
+
 def test_ctrl_c_while_a3cs_workers_start_is_a_clean_stop():
     argv = ["--env", "toys:Counter-v0", "--workers", "2", "--device", "cpu"]
     process = start_script("train_a3c.py", *argv, start_new_session=True)

@@ -11,7 +11,7 @@ from atarilab.exploration.settings import BonusConfig
 from atarilab.learning.normalisers import Whitener
 from atarilab.runs import plain
 
-_MODULE_FIELDS = {*vars(nn.Module()), "setup"}
+_MODULE_FIELDS = {*vars(nn.Module()), "setup", "_stateful_at_first"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,11 @@ class Bonus(nn.Module):
         return [weight for weight in self.parameters() if weight.requires_grad and self.defines("loss")]
 
     def get_extra_state(self) -> dict[str, Any]:
-        return plain.attributes(self, skip=_MODULE_FIELDS)
+        state = plain.attributes(self, skip=_MODULE_FIELDS)
+        count = plain.count_stateful(state)
+        if count > vars(self).setdefault("_stateful_at_first", count):
+            raise UsageError(f"{type(self).__name__} has gained an object with a state_dict(). Make it in __init__.")
+        return state
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         plain.restore_attributes(self, state)

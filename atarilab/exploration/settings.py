@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from atarilab.runs.settings import Fraction, NonNegative, Positive, PositiveCount, Range, Settings, Switch
+from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range, Settings, Switch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,5 +68,5 @@ class ReplayBonusConfig(BonusConfig):
     """OPIQ's M."""
     dora_action: NonNegative = 0.0
     """With --bonus dora, act on Q + this / sqrt(-ln E)."""
-    eval_optimism: bool = False
+    eval_optimism: Annotated[bool, ADJUSTABLE] = False
     """Evaluations and enjoy.py act with the optimism too, not on plain Q."""

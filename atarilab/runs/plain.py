@@ -11,6 +11,7 @@ import torch
 from atarilab.errors import UsageError
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
 
 
@@ -18,16 +19,18 @@ def _encode(value: Any) -> Any:
     """A plain value or tensor as it is, and anything else as (kind, contents)."""
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or isinstance(value, bool | int | float | str | torch.Tensor):
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, bytes):
         return "bytes", value.hex()
     if hasattr(value, "state_dict"):
-        return "stateful", value.state_dict()
+        return "stateful", _encode(value.state_dict())
     if isinstance(value, np.ndarray):
         return "array", torch.from_numpy(value.copy())
     if isinstance(value, np.random.Generator):
-        return "generator", value.bit_generator.state
+        return "generator", _encode(value.bit_generator.state)
     if isinstance(value, random.Random):
         return "random", value.getstate()
     if isinstance(value, torch.Generator):
@@ -63,12 +66,25 @@ def _decode(saved: Any, old: Any = None) -> Any:
         items = map(_decode, contents, olds)
         return collections.deque(items, getattr(old, "maxlen", None)) if kind == "deque" else _SEQUENCES[kind](items)
     if kind == "generator":
-        old.bit_generator.state = contents
-    else:
-        getattr(old, {"stateful": "load_state_dict", "random": "setstate", "torch generator": "set_state"}[kind])(
-            contents
-        )
+        state = _decode(contents)
+        generator = np.random.Generator(_BIT_GENERATORS[state["bit_generator"]]())
+        generator.bit_generator.state = state
+        return generator
+    if kind == "random":
+        (source := random.Random()).setstate(contents)
+        return source
+    if kind == "torch generator":
+        return (old or torch.Generator()).set_state(contents)
+    old.load_state_dict(_decode(contents))
     return old
+
+
+def count_stateful(saved: Any) -> int:
+    """How many objects in what `attributes` gave have a state dict. Only existing ones can be restored."""
+    if isinstance(saved, dict | list | tuple):
+        own = isinstance(saved, tuple) and isinstance(saved[0], str) and saved[0] == "stateful"
+        return own or sum(map(count_stateful, saved.values() if isinstance(saved, dict) else saved))
+    return 0
 
 
 def attributes(owner: object, skip: Container[str]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from atarilab.errors import say
+
 _SECONDS_BETWEEN_LINES = 20.0
 _SPEED_WINDOW_SECONDS = 120.0
 
@@ -86,5 +88,5 @@ class Progress:
         text = f"{counts}  {speed:,.0f} steps/s  {format_duration(left) if speed else '?'} left  {note}".rstrip()
         self._bar.update(self._task, completed=done, description=text)
         if self._bar.disable and not self._silent and (now >= self._next_line or done >= self._total):
-            print(f"{self._label}  {text}", flush=True)
+            say(f"{self._label}  {text}")
             self._next_line = now + _SECONDS_BETWEEN_LINES

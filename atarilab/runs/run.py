@@ -13,7 +13,7 @@ import torch
 
 from atarilab import launcher
 from atarilab.analysis import pyramid
-from atarilab.errors import RunError
+from atarilab.errors import RunError, say
 from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.runs import atlas, checkpoints, files, folder, metrics, progress, saving, signals
 from atarilab.runs.config import RunConfig, imports_code
@@ -73,7 +73,7 @@ class Run:
                 states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.blueprints}
                 self.ranks.first((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
             stack.enter_context(self._stop)
-            self.logs = metrics.Logs(self.dir, self.step, self._log_sizes)
+            self.logs = metrics.Logs(self.dir, self._logged_step, self._log_sizes)
             stack.callback(self.logs.close)
             now = time.monotonic()
             self._origin = now - self._seconds
@@ -85,7 +85,7 @@ class Run:
             self._stack = stack.pop_all()
         self._was_finished = self.finished
         continuing = f" (continuing from step {self.step:,})" if resumed and not self.finished else ""
-        print(f"Run folder  {self.dir}{continuing}", flush=True)
+        say(f"Run folder  {self.dir}{continuing}")
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
@@ -103,11 +103,11 @@ class Run:
                     raise self._diverged(str(cause)) from None
         path = shlex.quote(str(self.dir)) + " --allow-import" * bool(imports_code(self.config.values()))
         if self._was_finished:
-            print(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
+            say(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
         elif self.finished:
-            print(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {path}")
+            say(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {path}")
         else:
-            print(f"Saved at step {self.step:,}. Go on: {launcher.spell('train_' + self.algorithm)} --resume {path}")
+            say(f"Saved at step {self.step:,}. Go on: {launcher.spell('train_' + self.algorithm)} --resume {path}")
         return True
 
     @property
@@ -133,7 +133,7 @@ class Run:
     def announce(self, protocol: str, memory: str) -> None:
         """Says what is about to run."""
         if not self.finished:
-            print(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}", flush=True)
+            say(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}")
 
     def start_training(self) -> None:
         """Opens the progress bar. Steps/s is measured from here."""

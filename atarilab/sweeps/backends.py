@@ -40,9 +40,7 @@ def connect(address: str, cores: int, gpus: float) -> Any:
         raise UsageError(f"no Ray cluster answers at {address}: {cause} Start one with: ray start --head") from None
     sizes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if not any(size.get("CPU", 0) >= cores and size.get("GPU", 0) >= gpus for size in sizes):
-        note(
-            f"no node has {cores} cores and {gpus:g} GPUs, so the runs wait for one to join. Or lower --cores or --gpus."
-        )
+        note(f"no node has {cores} cores and {gpus:g} GPUs, so the runs wait for one. Or lower --cores or --gpus.")
     return ray
 
 

@@ -9,11 +9,14 @@ from atarilab.errors import UsageError
 from atarilab.opencv import cv2
 
 _SMALLEST_IMAGE = 16  # a smaller one has little for convolutions to find, and is read as a vector
+_WIDEST_RANGE = 2**16  # wider bounds are nominal, and 256 shades between them would keep nothing
 _LARGEST_IMAGE = 128  # a side longer than this is shrunk
 
 
 def _is_image(space: spaces.Space[Any]) -> bool:
-    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3) or not space.is_bounded():
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
+        return False
+    if float(space.high.max()) - float(space.low.min()) > _WIDEST_RANGE:
         return False
     return sorted(space.shape)[-2] >= _SMALLEST_IMAGE
 
@@ -79,6 +82,8 @@ class Observer:
     @staticmethod
     def _planes(image: np.ndarray) -> np.ndarray:
         """Channels first. They are taken to be the first axis or the last, whichever is shorter."""
+        if image.ndim == 4:  # a stack of frames
+            return np.concatenate([Observer._planes(frame) for frame in image])
         image = np.atleast_3d(image)
         return image if image.shape[0] < image.shape[2] else image.transpose(2, 0, 1)
 
