@@ -22,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Randomness:
-    """Seeds the global generators of torch, NumPy and Python, and is the part of a checkpoint that holds their state."""
+    """Seeds the global generators of torch, NumPy and Python. It is the part of a checkpoint that holds them."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         torch.manual_seed(seed)
