@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -9,6 +10,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
+import evaluate
 from atarilab import launcher
 from atarilab.runs import config as config_files
 from support import ROOT, refusal
@@ -40,8 +42,25 @@ def test_the_pins_are_within_the_ranges(file, ranges):
 
 def test_the_wheel_and_the_launcher_know_every_script():
     carried = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    assert carried == {name: f"atarilab/scripts/{name}" for name in ["configs", *(f"{stem}.py" for stem in TOP_LEVEL)]}
+    assert carried == {name: f"atarilab/scripts/{name}" for name in ["configs", "pretrained", *(f"{stem}.py" for stem in TOP_LEVEL)]}
     assert {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()} == SCRIPTS
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("pretrained/*.pt")), ids=lambda path: path.stem)
+def test_a_pretrained_agent_is_small_documented_and_scores(file):
+    assert file.stat().st_size < 5e6
+    assert file.name in (file.parent / "README.md").read_text()
+    options = evaluate.Options(str(file), 2, max_episode_steps=500, device="cpu", env_processes=1)
+    assert evaluate.evaluate(options)["mean"] > 0
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "pretrained" / "README.md"):
+        for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", page.read_text())):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
 
 
 def test_imports_point_one_way():
