@@ -25,8 +25,8 @@ def test_outputs_and_gradients(shape, with_bias, monkeypatch):
         assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
-def test_padding_leaves_few_shapes_and_wastes_at_most_an_eighth(monkeypatch):
+def test_padding_leaves_few_shapes_and_wastes_at_most_a_quarter(monkeypatch):
     monkeypatch.setattr(dense, "use_onednn", True)
     sizes = {rows: dense.padded(rows) for rows in range(1, 100_000)}
-    assert all(rows <= size <= rows * 1.125 for rows, size in sizes.items())
-    assert len(set(sizes.values())) < 120
+    assert all(rows <= size <= rows * 1.25 for rows, size in sizes.items())
+    assert len(set(sizes.values())) < 64

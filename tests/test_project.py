@@ -42,7 +42,9 @@ def test_the_pins_are_within_the_ranges(file, ranges):
 
 def test_the_wheel_and_the_launcher_know_every_script():
     carried = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    assert carried == {name: f"atarilab/scripts/{name}" for name in ["configs", "pretrained", *(f"{stem}.py" for stem in TOP_LEVEL)]}
+    assert carried == {
+        name: f"atarilab/scripts/{name}" for name in ["configs", "pretrained", *(f"{stem}.py" for stem in TOP_LEVEL)]
+    }
     assert {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()} == SCRIPTS
 
 
@@ -60,7 +62,10 @@ def test_every_link_in_the_docs_leads_somewhere():
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                page,
+                anchor,
+            )
 
 
 def test_imports_point_one_way():

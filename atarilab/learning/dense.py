@@ -62,7 +62,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def padded(rows: int) -> int:
     """A row count to use in the place of one that varies: oneDNN builds and keeps a kernel for every new shape."""
-    unit = 1 << max(rows.bit_length() - 4, 0) if use_onednn else 1
+    unit = 1 << max(rows.bit_length() - 3, 0) if use_onednn else 1
     return -(-rows // unit) * unit
 
 
