@@ -70,7 +70,7 @@ def _too_early(case: Case) -> Finding | None:
         "Too early to judge",
         f"Steps taken: {format_count(step)}. Games finished: {games:,}. Here, a healthy run can show no gain in score "
         f"for about {format_count(case.patience)} steps.",
-        "Go on with a higher --total-steps." if step >= budget or budget < case.patience else "Let it run.",
+        "Let it run" + (", with a higher --total-steps." if step >= budget or budget < case.patience else "."),
         is_fault=False,
     )
 
