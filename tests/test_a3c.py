@@ -186,7 +186,7 @@ def test_several_workers_learn_and_every_evaluation_is_logged_once():
 def test_a_resumed_run_keeps_its_weights_optimiser_step_and_schedule():
     with stopping_at(1):
         first = latest(train("run", optimiser="adam", total_steps=10**6, t_max=1, lr=1e-5))
-    train_a3c.main(["--resume", "run", "--total-steps", str(2 * first.step), "--log-steps", "1"])
+    train_a3c.main(["--resume", "run", "--allow-import", "--total-steps", str(2 * first.step), "--log-steps", "1"])
     second, moments = latest("run"), "exp_avg_sq"
     assert second.step == 2 * first.step == second.parts["optimiser"]["state"][0]["step"]  # one update a step
     assert first.parts["optimiser"]["state"][0][moments].any()

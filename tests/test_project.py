@@ -52,7 +52,7 @@ def test_the_wheel_and_the_launcher_know_every_script():
 def test_a_pretrained_agent_is_small_documented_and_scores(file):
     assert file.stat().st_size < 5e6
     assert file.name in (file.parent / "README.md").read_text()
-    options = evaluate.Options(str(file), 2, max_episode_steps=500, device="cpu", env_processes=1)
+    options = evaluate.Options(str(file), 2, device="cpu", env_processes=1)
     assert evaluate.evaluate(options)["mean"] > 0
 
 
