@@ -16,6 +16,7 @@ import utils
 from atarilab.analysis import panel, video, window
 from atarilab.analysis.players import Player
 from atarilab.errors import exit_status
+from atarilab.routes.settings import privileges
 from atarilab.runs import files, flags, folder, signals
 from atarilab.runs.settings import Count, NonNegative, Range, Settings
 from atarilab.worlds.pool import EVALUATION, env_seeds
@@ -78,6 +79,8 @@ def enjoy(options: Options) -> Path | None:
     env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
     player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
+    if used := privileges(checkpoint.config):
+        print(f"Training    {used}", flush=True)
     target = files.expand(options.record) if options.record else None
     if target is None and not window.available():
         run_dir = path.parent.parent

@@ -79,6 +79,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._actions = [action.value for action in self.ale.getMinimalActionSet()]
         self._tracker = rooms.Tracker(game, self.ale)
         self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+        self.screen = self._screens[0]
+        """The newest pooled frame, grey and at full size."""
         self._stack = np.zeros((config.frame_stack, config.frame_size, config.frame_size), np.uint8)
         self._shrink = shrinking.Shrinker(self.ale.getScreenDims(), config.frame_size)
         self._film: list[np.ndarray] = []
@@ -99,16 +101,17 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
                 if self.ale.game_over():
                     self.ale.reset_game()
             self._begin_game()
-            self.ale.getScreenGrayscale(self._screens[0])
-            self._push(self._screens[0])
+            self.ale.getScreenGrayscale(self.screen)
+            self.observe()
             self._tracker.note(died=False)
         self._between_lives = False
         self._stack[:-1] = 0
-        return self._stack.copy(), self._info(self._tracker.room())
+        return self._stack.copy(), self._info(self.room())
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Plays `frame_skip` frames. On a game's last step, `info["game"]` is its record."""
-        reward = self._emulate(self._actions[action])
+        reward = self.play(action, self.config.sticky_prob)
+        obs = self.observe()
         self._score += reward
         self._length += 1
         game_over = self.ale.game_over()
@@ -119,7 +122,48 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         info = self._info(self._tracker.note(died=self._lives < lives))
         if game_over or timed_out:
             info["game"] = games.Game(self._score, self._length, timed_out, *self._tracker.record())
-        return self._stack.copy(), reward, game_over or life_lost, timed_out and not life_lost, info
+        return obs, reward, game_over or life_lost, timed_out and not life_lost, info
+
+    def play(self, action: int, sticky_prob: float) -> float:
+        """The emulator's part of a step: it gives the reward and the `screen`, and keeps no record of the game."""
+        ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens
+        reward, pooled = 0, False
+        for frame, draw in enumerate(self.np_random.random(skip).tolist()):
+            if draw >= sticky_prob:
+                self._held = self._actions[action]
+            reward += ale.act(self._held)
+            if self.render_mode == "rgb_array_list":
+                self._film.append(ale.getScreenRGB())
+            if ale.game_over():
+                break
+            if frame == skip - 2:
+                ale.getScreenGrayscale(earlier)
+                pooled = True
+        ale.getScreenGrayscale(screen)
+        if pooled:
+            np.maximum(screen, earlier, out=screen)
+        return float(reward)
+
+    def observe(self) -> np.ndarray:
+        """Adds the `screen` to the stack, and returns the observation."""
+        self._stack[:-1] = self._stack[1:]
+        self._stack[-1] = self._shrink(self.screen)
+        return self._stack.copy()
+
+    def room(self) -> int | None:
+        """Where the player is, in a game that has rooms."""
+        return self._tracker.room()
+
+    def save_emulator(self) -> bytes:
+        """For `restore`."""
+        return bytes(self.ale.cloneState().serialize())
+
+    def restore(self, emulator: bytes, last_action: int = 0, obs: np.ndarray | None = None) -> None:
+        """Jumps to a saved state, to `play` on from it. Unlike `load_state_dict`, it is quick and restores no record."""
+        self.ale.restoreState(ale_py.ALEState(emulator))
+        self._held = self._actions[last_action]
+        if obs is not None:
+            self._stack[:] = obs
 
     def render(self) -> Any:
         """The colour screen or, in `rgb_array_list` mode, every frame since the last call."""
@@ -160,28 +204,6 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._between_lives = False
         self._score, self._length = 0.0, 0
         self._tracker.begin()
-
-    def _emulate(self, action: int) -> float:
-        ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens
-        reward, pooled = 0, False
-        for frame, draw in enumerate(self.np_random.random(skip).tolist()):
-            if draw >= self.config.sticky_prob:
-                self._held = action
-            reward += ale.act(self._held)
-            if self.render_mode == "rgb_array_list":
-                self._film.append(ale.getScreenRGB())
-            if ale.game_over():
-                break
-            if frame == skip - 2:
-                ale.getScreenGrayscale(earlier)
-                pooled = True
-        ale.getScreenGrayscale(screen)
-        self._push(np.maximum(screen, earlier, out=screen) if pooled else screen)
-        return float(reward)
-
-    def _push(self, screen: np.ndarray) -> None:
-        self._stack[:-1] = self._stack[1:]
-        self._stack[-1] = self._shrink(screen)
 
     def _info(self, room: int | None) -> dict[str, Any]:
         return {"lives": self._lives} | ({} if room is None else {"room": room})

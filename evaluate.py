@@ -20,6 +20,7 @@ from atarilab.analysis import evaluation, intervals, references
 from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import optimism
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.routes.settings import privileges
 from atarilab.runs import flags, folder, progress
 from atarilab.runs.settings import Count, PositiveCount, Settings, Switch
 from atarilab.worlds import games
@@ -86,6 +87,7 @@ def evaluate(options: Options) -> dict[str, Any]:
         "step": checkpoint.step,
         "env": env_id,
         "protocol": {"name": options.protocol, "summary": envs.describe(env_id, protocol), **protocol.values()},
+        "training": privileges(checkpoint.config) or None,
         "seed": options.seed,
         "episodes": len(scores),
         "scores": scores,
@@ -103,6 +105,7 @@ def evaluate(options: Options) -> dict[str, Any]:
 def table(result: dict[str, Any]) -> str:
     """`result`, for people."""
     lines = [f"Agent       {result['checkpoint']} (step {result['step']:,})"]
+    lines += [f"Training    {result['training']}"] if result["training"] else []
     lines += [
         f"Protocol    {result['protocol']['summary']}",
         "",

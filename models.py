@@ -247,10 +247,9 @@ def load_player(
                 f"this agent acts on the bonus {name!r}, which runs a file. If you trust it: --allow-import."
             )
     player: players.Player
-    if checkpoint.algorithm in ("rnd", "a3c"):
-        player = players.PolicyPlayer(
-            rebuild("policy", PpoPolicy if checkpoint.algorithm == "rnd" else A3cPolicy), device
-        )
+    if checkpoint.algorithm in ("rnd", "route", "a3c"):
+        kind = A3cPolicy if checkpoint.algorithm == "a3c" else PpoPolicy
+        player = players.PolicyPlayer(rebuild("policy", kind), device)
     elif checkpoint.algorithm == "dqn":
         added = optimism.in_evaluation(config, bonus)
         player = players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"], added)

@@ -433,10 +433,19 @@ def warn_if_slow(agent: Agent, steps_left: int) -> None:
         )
 
 
+def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
+    """Those that give the policy in a checkpoint of this script or of train_route.py."""
+    if checkpoint.algorithm not in ("rnd", "route"):
+        return {}
+    policy, config = checkpoint.blueprints["policy"], checkpoint.config
+    names = "frame_size", "frame_stack", "policy", "whiten_obs", "whiten_clip"
+    return {name: config[name] for name in names if name in config} | {n: policy[n] for n in ("encoder", "heads")}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*flags.parse_trainer(Config, "rnd", PRESETS, argv, __doc__))
+        train(*flags.parse_trainer(Config, "rnd", PRESETS, argv, __doc__, network_settings))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ COMMANDS = {
     "train-rnd": "train PPO, with the RND bonus or without",
     "train-dqn": "train Rainbow, or another agent of the DQN family",
     "train-a3c": "train A3C, feed-forward or with an LSTM",
+    "train-route": "search for a route through a hard game, then learn it",
     "enjoy": "watch or record a trained agent",
     "evaluate": "score a trained agent on whole games",
     "report": "write a page that says whether a run is stuck, and why",
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None, name: str = "atarilab") -> None:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(f"usage: {name} COMMAND [--help]\n")
-        print("\n".join(f"  {word:<11}{purpose}" for word, purpose in COMMANDS.items()))
+        print("\n".join(f"  {word:<13}{purpose}" for word, purpose in COMMANDS.items()))
         return
     if command == "--version":
         print(atarilab.__version__)

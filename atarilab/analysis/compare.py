@@ -33,7 +33,7 @@ class Options(Settings):
     x: Literal["steps", "frames", "hours"] = "steps"
     """The horizontal axis. Hours are training time."""
     scores: Literal["training", "evaluation"] = "training"
-    """Training games, or the periodic evaluations of DQN and A3C."""
+    """Training games, or the periodic evaluations of the other trainers."""
     window: PositiveCount = 100
     """Training games in each run's running mean."""
     out: str = "comparison"

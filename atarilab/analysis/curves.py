@@ -8,6 +8,7 @@ import numpy as np
 
 from atarilab.analysis import intervals, references
 from atarilab.analysis.records import Record
+from atarilab.routes.settings import privileges
 from atarilab.runs.config import EvaluationConfig
 
 _GRID_POINTS = 100
@@ -34,7 +35,9 @@ class Band(NamedTuple):
 def _settings(run: Record) -> dict[str, Any]:
     """Those that make it one experiment and not another."""
     ignored = {"env", "seed", *run.description.get("adjustable", EvaluationConfig.adjustable())}
-    if run.config.get("lr_decay") or run.config.get("prioritised"):  # a schedule ends at the budget
+    if (
+        run.config.get("lr_decay") or run.config.get("prioritised") or run.algorithm == "route"
+    ):  # a schedule ends at the budget
         ignored.discard("total_steps")
     return {name: value for name, value in run.config.items() if name not in ignored}
 
@@ -52,6 +55,8 @@ def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
         )
         differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
         label = " ".join([algorithm, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
+        if used := privileges(members[0].config):
+            label += f" ({used})"
         if len(differing) > _MOST_SETTINGS_IN_A_LABEL or label in labelled:
             label += f" ... (as {members[0].path})"
         labelled[label] = members

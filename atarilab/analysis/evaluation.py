@@ -46,12 +46,19 @@ def play(
     return [game for _, game in sorted(finished, key=lambda pair: pair[0])]
 
 
-def evaluate_run(run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig) -> bool:
-    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile."""
+def evaluate_run(
+    run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig, as_episodes: bool = False
+) -> bool:
+    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile.
+
+    A trainer that plays no whole games of its own logs these `as_episodes` too.
+    """
     with run.paused("evaluating"):
         games = play(
             player, factory, config.eval_games, config.seed, config.env_processes, lambda: not run.told_to_stop
         )
     if games is not None:
         run.add_evaluation(games)
+        if as_episodes:
+            run.add_games((run.step, game) for game in games)
     return games is not None

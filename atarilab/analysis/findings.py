@@ -12,7 +12,7 @@ from atarilab.runs.progress import format_count
 
 _HARD_GAMES = {"montezuma_revenge", "pitfall", "private_eye", "venture", "gravitar", "solaris"}
 _HARD_PATIENCE = 25_000_000  # RND averages about 500 on Montezuma's Revenge by then
-_PATIENCE = {"rnd": 2_000_000, "dqn": 1_000_000, "a3c": 10_000_000}
+_PATIENCE = {"rnd": 2_000_000, "dqn": 1_000_000, "a3c": 10_000_000, "route": 1_000_000}
 _LEAST_GAMES = 10
 
 
@@ -59,6 +59,8 @@ def usual_patience(run: Record) -> int:
     """How long a healthy run can show nothing."""
     if not run.is_atari:
         return int(run.config["total_steps"]) // 4
+    if run.algorithm == "route":
+        return int(run.config["search_steps"]) + _PATIENCE["route"]
     return _HARD_PATIENCE if run.env in _HARD_GAMES else _PATIENCE.get(run.algorithm, _HARD_PATIENCE)
 
 
@@ -134,6 +136,8 @@ def _bonus_swamps(case: Case) -> Finding | None:
 def _no_new_room(case: Case) -> Finding | None:
     if not case.atlas.first_visits or (len(case.atlas.first_visits) >= 24 and case.run.env == "montezuma_revenge"):
         return None
+    if case.run.algorithm == "route":  # it is not looking for any
+        return None
     room, step = max(case.atlas.first_visits.items(), key=lambda pair: pair[1])
     if case.run.step - step < case.patience:
         return None
@@ -145,6 +149,15 @@ def _no_new_room(case: Case) -> Finding | None:
         f"The newest of its {len(case.atlas.first_visits)} rooms, room {room}, came at step {format_count(step)}."
     )
     return Finding(f"No new room for {format_count(case.run.step - step)} steps", evidence, advice)
+
+
+def _no_route(case: Case) -> Finding | None:
+    if case.run.recent("route/points") != 0:
+        return None
+    evidence = f"Its route leads to no points, after {format_count(case.run.config['search_steps'])} steps of search."
+    return Finding(
+        "The search found nothing", evidence, "Start again with more --search-steps, or another --cell-size."
+    )
 
 
 def _updates_too_large(case: Case) -> Finding | None:
@@ -168,6 +181,7 @@ def _values_diverge(case: Case) -> Finding | None:
 
 _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
     _score_fell,
+    _no_route,
     _values_diverge,
     _entropy_collapsed,
     _updates_too_large,

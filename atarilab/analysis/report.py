@@ -11,6 +11,7 @@ import tyro
 from atarilab.analysis import findings, plots, pyramid, references, report_charts
 from atarilab.analysis.records import Record
 from atarilab.errors import UsageError, exit_status
+from atarilab.routes.settings import privileges
 from atarilab.runs import files, flags, folder, progress
 from atarilab.runs.atlas import Atlas
 from atarilab.runs.settings import Count, Settings
@@ -59,7 +60,10 @@ def _summary(run: Record) -> str:
     facts += [progress.format_duration(run.seconds), f"games finished: {len(run.games.scores):,}"]
     if len(run.games.scores):
         facts.append(f"mean score {run.games.running_mean()[-1]:,.1f}, best {run.games.scores.max():,.10g}")
-    return _tag("p", " · ".join(facts), "dim") + _tag("p", f"Protocol: {run.protocol}", "dim")
+    lines = [" · ".join(facts), f"Protocol: {run.protocol}"]
+    if used := privileges(run.config):
+        lines.append(f"Training {used}. The scores are those of whole games, with no such help.")
+    return "".join(_tag("p", line, "dim") for line in lines)
 
 
 def _rooms(atlas: Atlas) -> list[str]:

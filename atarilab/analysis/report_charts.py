@@ -23,6 +23,9 @@ _DIAGNOSTICS = {
     "Randomness": (("policy/epsilon", "noise/sigma"), False),
     "Rooms": (("rooms/total", "rooms/mean"), False),
     "Places seen": (("visits/states", "visits/state_actions"), False),
+    "Points found, with restores": (("search/points", "route/points"), False),
+    "Scenes and rooms found": (("search/scenes", "search/rooms"), False),
+    "Practice of the route": (("practice/reach", "practice/failure_rate"), False),
     "Gradient norm": (("optimiser/grad_norm",), True),
     "Steps a second": (("steps_per_s",), False),
 }

@@ -6,7 +6,7 @@ import dataclasses
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -15,7 +15,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from atarilab.errors import UsageError, suggest
 from atarilab.runs import config as config_files
-from atarilab.runs import files, folder, settings
+from atarilab.runs import checkpoints, files, folder, settings
 
 T = TypeVar("T")
 C = TypeVar("C", bound=config_files.RunConfig)
@@ -94,9 +94,17 @@ def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
 
 
 def parse_trainer(
-    cls: type[C], algorithm: str, presets: Path, argv: Sequence[str] | None, description: str | None
+    cls: type[C],
+    algorithm: str,
+    presets: Path,
+    argv: Sequence[str] | None,
+    description: str | None,
+    inherit: Callable[[checkpoints.Checkpoint], dict[str, Any]] | None = None,
 ) -> tuple[C, Path | None]:
-    """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named."""
+    """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named.
+
+    `inherit` gives the settings that the network in an --init-from checkpoint needs. They replace the defaults.
+    """
     chosen, rest = _RunFlags().parse_known_args(argv)
     run_dir: Path | None = chosen.run_dir and files.expand(chosen.run_dir)
     values: dict[str, Any] = {}
@@ -117,6 +125,10 @@ def parse_trainer(
         values |= config_files.read_preset(chosen.config, presets, cls)
     names = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
     config = parse(cls.draft(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
+    if inherit and config.init_from and chosen.resume is None:
+        begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
+        source, _ = checkpoints.locate(begun or files.expand(config.init_from))
+        config = parse(cls.draft(inherit(source) | values), rest, None)
     if run_dir is not None:
         folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
     return config, run_dir

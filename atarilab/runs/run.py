@@ -49,7 +49,7 @@ class Run:
         self._best = -math.inf
         self._logged_step = self._games_at_last_point = 0
         self._evaluation: dict[str, float] = {}
-        self._evaluation_note = ""
+        self._evaluation_note = self._activity = ""
         self._shown_at = self._saved_at = self._seconds = 0.0
         self._atlas_at, self._mapped_games = -math.inf, 0
         self._log_sizes: dict[str, int] | None = None
@@ -175,9 +175,10 @@ class Run:
             yield
         self._iteration_seconds, self._fallback = time.monotonic() - start, None
 
-    def advance(self, steps: int, games: Sequence[Game]) -> None:
-        """Counts `steps` more steps, in which `games` ended."""
+    def advance(self, steps: int, games: Sequence[Game] = (), activity: str = "") -> None:
+        """Counts `steps` more steps, in which `games` ended. The progress bar names the `activity`."""
         self.step += steps
+        self._activity = activity
         if games:
             self.add_games((self.step, game) for game in games)
         if time.monotonic() - self._shown_at > 1:
@@ -263,7 +264,7 @@ class Run:
             scores = self.scoreboard.metrics()
             note = f"score {scores['score/mean']:,.1f}" if scores else "score -"
             note += f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""
-            self._bar.update(self.step, f"{note}{self._evaluation_note}  {activity}")
+            self._bar.update(self.step, f"{note}{self._evaluation_note}  {activity or self._activity}")
 
     def _diverged(self, cause: str) -> RunError:
         return RunError(

@@ -90,6 +90,9 @@ class Saver:
             differences = [f"{k} is {theirs.get(k)} there, {v} here" for k, v in ours.items() if theirs.get(k) != v]
             if not differences:
                 self._parts[name].load_state_dict(checkpoint.parts[name])
+            elif {**theirs, "streams": 0} == {**ours, "streams": 0}:  # the values are those of other rewards
+                fresh = {key: value for key, value in self._parts[name].state_dict().items() if "critic" in key}
+                self._parts[name].load_state_dict(checkpoint.parts[name] | fresh)
             elif name == agent:
                 raise UsageError(f"--init-from: the {name} differs ({'; '.join(differences)}). Use the same settings.")
             else:

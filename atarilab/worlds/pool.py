@@ -140,12 +140,17 @@ class Pool:
         self.send(actions, everyone, idle)
         return self.receive(everyone)
 
+    def call(self, method: str, arguments: list[tuple[Any, ...]] | None = None) -> list[Any]:
+        """Calls a method of every environment, in its own process and with its own arguments."""
+        shares = self._call("call", method, arguments or [()] * self.num_envs)
+        results = {index: result for share in shares for index, result in share.items()}
+        return [results[index] for index in range(self.num_envs)]
+
     def state_dict(self) -> dict[str, Any]:
-        states = {index: state for share in self._call("get_states") for index, state in share.items()}
-        return {"envs": [states[index] for index in range(self.num_envs)], "obs": [row.tobytes() for row in self.obs]}
+        return {"envs": self.call("state_dict"), "obs": [row.tobytes() for row in self.obs]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._call("set_states", state["envs"])
+        self.call("load_state_dict", [(env,) for env in state["envs"]])
         self.obs[:] = np.frombuffer(b"".join(state["obs"]), self.obs.dtype).reshape(self.obs.shape)
 
     def close(self) -> None:

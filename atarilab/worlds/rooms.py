@@ -1,4 +1,4 @@
-"""Following the player through the rooms of a game, from RAM. It is for the logs, and never reaches the agent."""
+"""Following the player through the rooms of a game, from RAM. None of it reaches a network."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from atarilab.worlds import games
 
 ROOM_ADDRESS = {"montezuma_revenge": 3, "pitfall": 1}
 MAPPED_GAME = "montezuma_revenge"
-_X, _Y = 42, 43  # in that game (Anand et al., 2019)
+_X, _Y, _LEVEL, _INVENTORY = 42, 43, 57, 65  # in that game (Anand et al., 2019)
 _GRAIN = 4
 _PICTURE_AFTER = (1, 6)  # steps in a room; the first picture may still show the room before
 
@@ -24,6 +24,11 @@ def place(room: int, x: int, y: int) -> int:
 def unpack(number: int) -> tuple[int, int, int]:
     """The room, x and y of a place."""
     return number >> 16, number >> 8 & 255, number & 255
+
+
+def whereabouts(ale: ale_py.ALEInterface) -> list[int]:
+    """The level, room, x, y and inventory in Montezuma's Revenge."""
+    return list(ale.getRAM()[[_LEVEL, ROOM_ADDRESS[MAPPED_GAME], _X, _Y, _INVENTORY]].tobytes())
 
 
 class Tracker:

@@ -82,14 +82,9 @@ class Shard:
             arrays["obs"][index] = obs
         return ended
 
-    def get_states(self) -> dict[int, Any]:
-        """Each environment's state, by its index in the pool."""
-        return {index: env.state_dict() for index, env in self._envs.items()}
-
-    def set_states(self, states: list[Any]) -> None:
-        """Takes this shard's members from the states of the whole pool."""
-        for index, env in self._envs.items():
-            env.load_state_dict(states[index])
+    def call(self, method: str, arguments: list[tuple[Any, ...]]) -> dict[int, Any]:
+        """Calls a method of each environment. Arguments and results go by the index in the pool."""
+        return {index: getattr(env, method)(*arguments[index]) for index, env in self._envs.items()}
 
     def close(self) -> None:
         """Closes every environment."""

@@ -1,0 +1,116 @@
+"""An archive of cells, each with the shortest known way to it (after Go-Explore: Ecoffet et al., 2021)."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from atarilab.routes import paths
+from atarilab.routes.scout import Plan, Trip
+from atarilab.routes.settings import RouteConfig
+from atarilab.routes.sights import Scenes
+
+_NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
+
+
+class _Cell:
+    __slots__ = ("length", "path", "state", "visits")
+
+    def __init__(self, length: int, path: tuple[int, int], state: bytes, visits: int = 0) -> None:
+        self.length, self.path, self.state, self.visits = length, path, state, visits
+
+
+class _Area:
+    """The cells of one scene at one number of points."""
+
+    def __init__(self, trips: int = 0) -> None:
+        self.cells: dict[tuple[int, ...], _Cell] = {}
+        self.trips = trips
+
+
+class Archive:
+    """Plans trips from its cells, and takes in what they find. No way is kept that is longer than `longest`."""
+
+    def __init__(self, config: RouteConfig, num_actions: int, start: bytes, longest: float) -> None:
+        self._config, self._num_actions, self._longest = config, num_actions, longest
+        self._scenes, self._paths = Scenes(), paths.Paths()
+        self._areas: dict[tuple[int, int], _Area] = collections.defaultdict(_Area)
+        self._areas[0, _NO_SCENE].cells[()] = _Cell(0, paths.ROOT, start)
+        self._rooms: set[int] = set()
+        self._origins: list[tuple[int, tuple[int, int]]] = []
+        self.grain = config.cell_size
+
+    @property
+    def points(self) -> int:
+        """The most that any cell has."""
+        return max(points for points, _ in self._areas)
+
+    def plan(self, count: int, random: np.random.Generator) -> list[Plan]:
+        """Picks an area, then a rarely visited cell in it, and then random actions."""
+        config, keys, plans, self._origins = self._config, list(self._areas), [], []
+        points, scenes = np.array(keys).T
+        trips = np.array([area.trips for area in self._areas.values()])
+        ranks = np.unique(-points, return_inverse=True)[1]
+        in_scene = np.bincount(scenes - _NO_SCENE, trips)[scenes - _NO_SCENE]
+        # New areas catch up with old ones, the more so with many points or in a scene that is itself new.
+        weights = 1 / ((1 + ranks) ** 2 * (count + trips) ** 2 * (count + in_scene))
+        weights[scenes == _NO_SCENE] = len(keys) == 1
+        for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
+            if times:
+                area = self._areas[key]
+                area.trips += times
+                cells = list(area.cells.values())
+                rarity = 1 / (1 + np.array([cell.visits for cell in cells])) ** 1.5
+                for index in random.choice(len(cells), times, p=rarity / rarity.sum()):
+                    cell = cells[index]
+                    cell.visits += 1
+                    self._origins.append((cell.length, cell.path))
+                    actions = paths.random_actions(random, config.trip_steps, self._num_actions, config.keep_action)
+                    plans.append(Plan(cell.state, key[0], actions))
+        return plans
+
+    def absorb(self, plans: Sequence[Plan], trips: Sequence[Trip]) -> None:
+        """Takes the outcome of the last `plan`."""
+        for (length, path), plan, trip in zip(self._origins, plans, trips, strict=True):
+            branch = None
+            for steps, sight, state in trip.finds:
+                if length + steps > self._longest:
+                    break
+                cells, spot = self._areas[sight.points, self._scenes.number(sight.scene)].cells, sight.spot(self.grain)
+                cell = cells.get(spot)
+                if cell is None or length + steps < cell.length:
+                    branch = self._paths.branch(path, plan.actions) if branch is None else branch
+                    cell = cells[spot] = _Cell(length + steps, (branch, steps), state, cell.visits if cell else 0)
+                cell.visits += 1
+                if sight.room is not None:
+                    self._rooms.add(sight.room)
+
+    def best(self) -> bytes:
+        """The shortest way to the most points or, with none, the way to the cell that is furthest from the start."""
+        top = self.points
+        cells = [cell for (points, _), area in self._areas.items() if points == top for cell in area.cells.values()]
+        return self._paths.actions((min if top else max)(cells, key=lambda cell: cell.length).path)
+
+    def figures(self) -> dict[str, float]:
+        """For the logs."""
+        cells = sum(len(area.cells) for area in self._areas.values())
+        figures = {"search/points": self.points, "search/cells": cells, "search/scenes": len(self._scenes)}
+        return {**figures, **({"search/rooms": len(self._rooms)} if self._rooms else {})}
+
+    def state_dict(self) -> dict[str, Any]:
+        areas = [
+            (key, area.trips, [(spot, c.length, c.path, c.state, c.visits) for spot, c in area.cells.items()])
+            for key, area in self._areas.items()
+        ]
+        shared = {"scenes": self._scenes.state_dict(), "paths": self._paths.state_dict()}
+        return {"areas": areas, "rooms": sorted(self._rooms), **shared}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._areas.clear()
+        for key, trips, cells in state["areas"]:
+            self._areas[key] = _Area(trips)
+            self._areas[key].cells = {spot: _Cell(*rest) for spot, *rest in cells}
+        self._rooms = set(state["rooms"])
+        self._scenes.load_state_dict(state["scenes"])
+        self._paths.load_state_dict(state["paths"])

@@ -1,0 +1,79 @@
+"""Finding the player on the screen of any game: it is the small thing that moves when the action changes."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from atarilab.opencv import cv2
+
+_LARGEST_SPRITE = 256  # pixels of one shade
+_BACKGROUND_SHARE = 0.2
+_LEAST_LIKENESS = 0.25
+_GAP = np.ones((3, 3), np.uint8)  # parts of a sprite that lie this close are joined
+
+
+class Avatar(NamedTuple):
+    """What the player looks like. With no shades, it is never found."""
+
+    shades: tuple[int, ...] = ()
+    pixels: tuple[int, ...] = ()
+    """How many it usually has of each shade."""
+
+    def find(self, screen: np.ndarray) -> tuple[int, int] | None:
+        """The centre (x, y) of the blob on a grey screen that is most like it."""
+        if not self.shades:
+            return None
+        blobs = _Blobs(screen, self.shades)
+        likeness = np.minimum(blobs.counts, self.pixels).sum(1) / np.maximum(blobs.counts, self.pixels).sum(1)
+        best = int(likeness.argmax())
+        return blobs.centre(best) if likeness[best] >= _LEAST_LIKENESS else None
+
+
+class _Blobs:
+    """The connected groups of pixels in `shades`. Number 0 is empty."""
+
+    def __init__(self, screen: np.ndarray, shades: Sequence[int]) -> None:
+        table = np.zeros(256, np.uint8)
+        table[list(shades)] = np.arange(1, len(shades) + 1)
+        kinds = cv2.LUT(screen, table)
+        count, labels = cv2.connectedComponents(cv2.dilate(kinds, _GAP))
+        self.places = np.flatnonzero(kinds.ravel() > 0)
+        self.labels, self._width = labels.ravel()[self.places], screen.shape[1]
+        pairs = self.labels * len(shades) + kinds.ravel()[self.places] - 1
+        self.counts = np.bincount(pairs, minlength=count * len(shades)).reshape(count, -1)
+        """[blobs, shades]"""
+
+    def centre(self, blob: int) -> tuple[int, int]:
+        rows, columns = np.divmod(self.places[self.labels == blob], self._width)
+        return int(columns.sum()) // len(columns), int(rows.sum()) // len(rows)
+
+
+def _moved_shades(screen: np.ndarray, changed: np.ndarray) -> list[int]:
+    """The shades of the small patches of which at least half has changed."""
+    found = []
+    for shade in np.unique(screen[changed]).tolist():
+        if (mask := screen == shade).mean() < _BACKGROUND_SHARE:
+            count, labels = cv2.connectedComponents(mask.view(np.uint8))
+            sizes, moved = (np.bincount(labels[where], minlength=count)[1:] for where in (mask, mask & changed))
+            if ((sizes <= _LARGEST_SPRITE) & (2 * moved >= sizes)).any():
+                found.append(shade)
+    return found
+
+
+def recognise(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Avatar:
+    """Each pair is two screens that followed from one state, under different actions."""
+    trials = [(screen, changed) for screen, other in pairs if (changed := screen != other).any()]
+    votes = collections.Counter(shade for trial in trials for shade in _moved_shades(*trial))
+    shades = sorted(shade for shade, count in votes.items() if 2 * count >= len(trials))
+    if not shades:
+        return Avatar()
+    looks = []
+    for screen, changed in trials:
+        blobs = _Blobs(screen, shades)
+        moved = np.bincount(blobs.labels[changed.ravel()[blobs.places]], minlength=len(blobs.counts))
+        if (sprites := moved * (blobs.counts.max(1) <= _LARGEST_SPRITE)).any():
+            looks.append(blobs.counts[sprites.argmax()])
+    pixels = np.ceil(np.median(looks, 0)).astype(int).tolist() if looks else []
+    return Avatar(tuple(shades), tuple(pixels)) if any(pixels) else Avatar()

@@ -1,0 +1,78 @@
+"""Where along the route attempts begin: a little before the stages at which the policy fails."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from atarilab.routes.course import Course, Step
+from atarilab.routes.practice import STAGE, Outcome, Start
+
+_MEMORY = 0.95  # how much of a stage's record each new try leaves
+_KEPT = 6  # of the policy's own states, for each stage
+_RUN_UP = 4  # stages, at most
+_REVISION = 0.02  # the weight of a stage that never fails, so that it is not forgotten
+_FAR_OFF = 0.1  # the weight of one that a game never reaches, beside one that every game does
+
+
+class Curriculum:
+    """Keeps each stage's rate of failure, and states to start it in."""
+
+    def __init__(self, actions: bytes, steps: Sequence[Step], own_share: float) -> None:
+        self.course, self._own_share = Course([step.sight for step in steps]), own_share
+        indices = [0, *self.course.indices[STAGE:-1:STAGE]]
+        self._routes = [
+            Start.of(STAGE * stage, steps[i].sight.points, steps[i].state, actions[i], steps[i].obs)
+            for stage, i in enumerate(indices)
+        ]
+        self._own: list[list[Start]] = [[] for _ in indices]
+        self._failures, self._tries = np.ones(len(indices)), np.full(len(indices), 2.0)
+
+    @property
+    def failure_rates(self) -> np.ndarray:
+        """Of recent attempts that entered each stage."""
+        return self._failures / self._tries
+
+    @property
+    def reach(self) -> np.ndarray:
+        """The chance that one life gets through each stage and all before it, if stages are independent."""
+        return np.cumprod(1 - self.failure_rates)
+
+    def deal(self, count: int, random: np.random.Generator) -> list[Start]:
+        """Stages count the more, the more often a whole game gets to them."""
+        weights = (self.failure_rates + _REVISION) * (_FAR_OFF + np.append(1, self.reach[:-1]) ** 0.5)
+        stages = random.choice(len(weights), count, p=weights / weights.sum())
+        starts = []
+        for stage in np.maximum(stages - random.integers(_RUN_UP + 1, size=count), 0).tolist():
+            own = self._own[stage] if random.random() < self._own_share else []
+            starts.append(own[random.integers(len(own))] if own else self._routes[stage])
+        return starts
+
+    def absorb(self, outcomes: Iterable[Outcome], reached: Iterable[Start]) -> None:
+        """Takes an environment's report."""
+        for first, last, failed in outcomes:
+            passed = slice(first // STAGE, last // STAGE + (failed or last == self.course.end))
+            self._tries[passed] = _MEMORY * self._tries[passed] + 1
+            self._failures[passed] *= _MEMORY
+            if failed:
+                self._failures[last // STAGE] += 1
+        for start in reached:
+            own = self._own[start.progress // STAGE]
+            own[:] = [*own[1 - _KEPT :], start]
+
+    def figures(self) -> dict[str, float]:
+        """For the logs."""
+        rates = self.failure_rates
+        return {
+            "practice/failure_rate": float(rates.mean()),
+            "practice/reach": float(self.reach.mean()),
+            "practice/hardest": float(rates.argmax() / len(rates)),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        own = [[tuple(start) for start in starts] for starts in self._own]
+        return {"own": own, "failures": self._failures.tolist(), "tries": self._tries.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._own = [[Start(*start) for start in starts] for starts in state["own"]]
+        self._failures[:], self._tries[:] = state["failures"], state["tries"]

@@ -1,0 +1,116 @@
+"""From a game's start to a short route: the search, and then each pass of shortening."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from atarilab.errors import RunError, note, say
+from atarilab.routes import course, scout
+from atarilab.routes.archive import Archive
+from atarilab.routes.settings import RouteConfig
+from atarilab.routes.shortening import Shortener
+from atarilab.worlds.pool import Pool
+
+_TRIPS_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
+
+
+class Finder:
+    """Plans each round of trips, which the pool's environments make. `game` is its own, and has just been reset."""
+
+    def __init__(self, config: RouteConfig, game: Any, pool: Pool, random: np.random.Generator) -> None:
+        self._config, self._game, self._pool, self._random = config, game, pool, random
+        kit, self._uncounted = scout.equip(game, config.cells == "ram", random)
+        self._equip(kit)
+        self._phase: Archive | Shortener | None = self._new_archive()
+        self._searched = self._passes = 0
+        self.actions = b""
+        self.steps: list[course.Step] = []
+        """What each of the route's actions leads to."""
+
+    @property
+    def done(self) -> bool:
+        """Whether the route is final."""
+        return self._phase is None
+
+    def play_round(self) -> int:
+        """Returns the steps that it took."""
+        assert self._phase is not None
+        phase, spent, self._uncounted = self._phase, self._uncounted, 0
+        if spent and not (self._scout.kit.ram or self._scout.kit.shades):
+            note("no player was recognised on the screen, so cells are coarse pictures. They are harder to follow.")
+        plans = phase.plan(_TRIPS_EACH * (count := self._pool.num_envs), self._random)
+        shares = self._pool.call("travel", [(plans[first::count], phase.grain) for first in range(count)])
+        trips = [shares[index % count][index // count] for index in range(len(plans))]
+        phase.absorb(plans, trips)
+        spent += sum(trip.steps for trip in trips)
+        if isinstance(phase, Archive):
+            self._searched += spent
+            ended = self._searched >= self._config.search_steps or 0 < self._config.enough_points <= phase.points
+        else:
+            ended = phase.done
+            self._passes += ended
+        return spent + (self._take_route(phase) if ended else 0)
+
+    def figures(self) -> dict[str, float]:
+        """For the logs. The archive's last figures stay in them."""
+        return self._found | (self._phase.figures() if self._phase else {})
+
+    def summary(self) -> str:
+        """For the progress bar."""
+        figures = self.figures()
+        rooms = f", {figures['search/rooms']} rooms" if "search/rooms" in figures else ""
+        if isinstance(self._phase, Shortener):
+            return f"shortening the route: {figures['route/swept']:.0%} of pass {self._passes + 1}"
+        return f"searching: {figures['search/points']:,} points{rooms}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "kit": tuple(self._scout.kit),
+            "counts": [self._uncounted, self._searched, self._passes],
+            "random": self._random.bit_generator.state,
+            "actions": self.actions.hex(),
+            "found": dict(self._found),
+            "phase": self._phase and self._phase.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._equip(scout.Kit(*state["kit"]))
+        self._uncounted, self._searched, self._passes = state["counts"]
+        self._random.bit_generator.state, self._found = state["random"], dict(state["found"])
+        if state["actions"]:
+            self._follow(bytes.fromhex(state["actions"]))
+        else:
+            self._phase = self._new_archive()
+        if self._phase:
+            self._phase.load_state_dict(state["phase"])
+
+    def _equip(self, kit: scout.Kit) -> None:
+        self._scout, self._found = scout.Scout(self._game, kit), dict[str, float]()
+        self._pool.call("equip", [(kit,)] * self._pool.num_envs)
+
+    def _new_archive(self) -> Archive:
+        longest = self._game.config.max_episode_steps or math.inf
+        return Archive(self._config, self._pool.num_actions, self._scout.start, longest)
+
+    def _take_route(self, phase: Archive | Shortener) -> int:
+        if len(actions := phase.best()) < 2:
+            raise RunError("the search found no way on from the start. Raise --search-steps or --trip-steps.")
+        self._follow(actions)
+        points = self.steps[-1].sight.points
+        if isinstance(phase, Archive):
+            self._found = phase.figures()
+            if not points:
+                note("the search found no points, so the route leads as far from the start as it got.")
+        self._found |= {"route/points": points, "route/length": len(actions)}
+        verb = "found" if isinstance(phase, Archive) else "shortened"
+        say(f"Route       {verb}: {points:,} points in {len(actions):,} steps")
+        return len(actions)
+
+    def _follow(self, actions: bytes) -> None:
+        self.actions, self.steps, self._phase = actions, course.replay(self._scout, actions), None
+        if len(self.steps) != len(actions):
+            raise RunError("the route does not replay: this game's saved states leave something out. Try another.")
+        if self._passes < self._config.shorten_passes:
+            self._phase = Shortener(self._config, self._pool.num_actions, actions, self.steps)

@@ -1,0 +1,42 @@
+"""Action lists: random ones, and many that share their beginnings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+ROOT = (-1, 0)
+"""The path of no actions."""
+
+
+def random_actions(random: np.random.Generator, steps: int, num_actions: int, keep: float) -> bytes:
+    """Each repeats the one before it with chance `keep`, and otherwise is drawn afresh."""
+    drawn = random.integers(num_actions, size=steps, dtype=np.uint8)
+    return drawn[np.maximum.accumulate(np.arange(steps) * (random.random(steps) >= keep))].tobytes()
+
+
+class Paths:
+    """A tree. A path is (a branch, how many of that branch's actions it takes)."""
+
+    def __init__(self) -> None:
+        self._branches: list[tuple[int, int, bytes]] = []
+
+    def branch(self, path: tuple[int, int], actions: bytes) -> int:
+        """Adds `actions` after `path`, and returns the branch's number."""
+        self._branches.append((*path, actions))
+        return len(self._branches) - 1
+
+    def actions(self, path: tuple[int, int]) -> bytes:
+        """From the root."""
+        (branch, count), pieces = path, []
+        while branch >= 0:
+            branch, before, actions = self._branches[branch]
+            pieces.append(actions[:count])
+            count = before
+        return b"".join(reversed(pieces))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"branches": list(self._branches)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._branches = list(state["branches"])

@@ -1,0 +1,155 @@
+"""The environment of both phases. It makes the search's trips, and then has the policy attempt parts of the route."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+
+from atarilab.routes.course import Course
+from atarilab.routes.scout import Kit, Plan, Scout, Trip
+from atarilab.routes.settings import RouteConfig
+from atarilab.routes.sights import Sight
+
+STAGE = 8
+"""Waypoints in a stage, which is the unit of starts and of failures."""
+_REFUNDED_STEPS = 10  # before a lost life; or a fatal leap towards the goal would pay
+_LEAP = 24  # pixels in one step, which only a new life moves
+
+
+class Start(NamedTuple):
+    """A state that an attempt can begin in."""
+
+    progress: int
+    points: int
+    emulator: bytes
+    last_action: int
+    obs: bytes
+    """Compressed."""
+
+    @classmethod
+    def of(cls, progress: int, points: int, emulator: bytes, last_action: int, obs: np.ndarray) -> "Start":
+        return cls(progress, points, emulator, last_action, zstandard.compress(obs.tobytes(), 1))
+
+
+class Outcome(NamedTuple):
+    """The waypoints at which an attempt began and ended."""
+
+    first: int
+    last: int
+    failed: bool
+
+
+@dataclasses.dataclass
+class _Attempt:
+    first: int
+    progress: int
+    points: int
+    lives: int
+    recovering: bool = False
+    steps: int = 0
+    idle: int = 0
+    position: tuple[int, int] | None = None
+    earned: list[int] = dataclasses.field(default_factory=list)
+    unproven: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    """Starts on its way. One is passed on once the attempt is well beyond it."""
+
+
+class Practice:
+    """An episode is an attempt, under the game's own sticky actions. It reports no game, so it logs no score."""
+
+    _scout: Scout
+    _course: Course
+
+    def __init__(self, make_game: Callable[[], Any], config: RouteConfig, clip: bool) -> None:
+        self._game, self._config, self._clip = make_game(), config, clip
+        self.observation_space, self.action_space = self._game.observation_space, self._game.action_space
+        self.action_names, self.close = self._game.action_names, self._game.close
+        self._attempt = _Attempt(0, 0, 0, 0)
+        self._starts: list[Start] = []
+        self._outcomes: list[Outcome] = []
+        self._reached: list[Start] = []
+        self._obs_to_go_on_from: np.ndarray | None = None
+
+    def equip(self, kit: Kit) -> None:
+        """Comes before all else."""
+        self._scout = Scout(self._game, kit)
+
+    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trip]:
+        """As `Scout.travel`."""
+        return self._scout.travel(plans, grain)
+
+    def follow(self, course: Course) -> None:
+        """Comes before any attempt."""
+        self._course = course
+
+    def queue(self, starts: list[Start]) -> None:
+        """The next attempts begin in these, in turn."""
+        self._starts = starts
+
+    def report(self) -> tuple[list[Outcome], list[Start]]:
+        """The attempts that ended since the last call, and states on their way that proved safe."""
+        report, self._outcomes, self._reached = (self._outcomes, self._reached), [], []
+        return report
+
+    def reset(self, *, seed: int | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Begins the next attempt. With nothing queued, it only readies the game."""
+        if seed is not None:
+            obs = self._game.reset(seed=seed)[0]
+            if not self._starts:
+                return obs, {}
+        if self._obs_to_go_on_from is not None:
+            obs, self._obs_to_go_on_from, before = self._obs_to_go_on_from, None, self._attempt
+            self._attempt = _Attempt(before.progress, before.progress, before.points, before.lives, recovering=True)
+            return obs, {}
+        self._starts.append(start := self._starts.pop(0))
+        obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape)
+        self._scout.restore(start.emulator, start.last_action, obs)
+        self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives())
+        return obs, {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """The attempt fails at a lost life or when patience runs out, and succeeds at the route's end."""
+        config, game, attempt = self._config, self._game, self._attempt
+        points = game.play(action, game.config.sticky_prob)
+        obs, lives, over = game.observe(), game.ale.lives(), game.ale.game_over()
+        died, attempt.lives = lives < attempt.lives or over, lives
+        attempt.points += max(int(points), 0)
+        attempt.steps += 1
+        earned = -sum(attempt.earned) if died else self._move(self._scout.see(attempt.points), int(action), obs)
+        attempt.earned = [*attempt.earned[1 - _REFUNDED_STEPS :], earned]
+        failed = died or attempt.idle >= config.patience
+        terminated = failed or attempt.progress == self._course.end
+        truncated = not terminated and attempt.steps >= config.attempt_steps
+        if (terminated or truncated) and not attempt.recovering:
+            self._outcomes.append(Outcome(attempt.first, attempt.progress, failed))
+        if died and not over and game.np_random.random() < config.recovery:
+            self._obs_to_go_on_from = obs
+        paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points)
+        return obs, config.progress_reward * earned + paid, terminated, truncated, {}
+
+    def _move(self, sight: Sight, action: int, obs: np.ndarray) -> int:
+        """Returns the waypoints passed."""
+        attempt = self._attempt
+        (x, y), attempt.position = attempt.position or (sight.x, sight.y), (sight.x, sight.y)
+        if attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned):
+            back_at = self._course.locate(sight, range(attempt.progress + 1))
+            if back_at is not None:
+                attempt.progress, attempt.idle, attempt.unproven = back_at, 0, []
+        before, attempt.progress = attempt.progress, self._course.advance(attempt.progress, sight)
+        attempt.idle = 0 if attempt.progress > before else attempt.idle + 1
+        if attempt.progress // STAGE > before // STAGE:
+            attempt.unproven.append(tuple(Start.of(attempt.progress, attempt.points, self._scout.save(), action, obs)))
+            if len(attempt.unproven) > 3:
+                self._reached.append(Start(*attempt.unproven.pop(0)))
+        return attempt.progress - before
+
+    def state_dict(self) -> dict[str, Any]:
+        """Taken after a `report`."""
+        attempt, starts = dataclasses.asdict(self._attempt), [tuple(start) for start in self._starts]
+        return {"game": self._game.state_dict(), "attempt": attempt, "starts": starts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._game.load_state_dict(state["game"])
+        self._attempt, self._starts = _Attempt(**state["attempt"]), [Start(*start) for start in state["starts"]]

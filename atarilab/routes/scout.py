@@ -1,0 +1,114 @@
+"""Playing given actions from saved states, without sticky actions, and reporting what was seen."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+
+from atarilab.routes import avatar, sights
+from atarilab.routes.sights import Sight
+
+SURVIVAL = 8
+"""A state counts only if the player outlived it by this many steps. One in mid-fall would be a trap."""
+_PROBES, _STEPS_BETWEEN_PROBES, _PROBE_STEPS = 40, 8, 3
+
+
+class Kit(NamedTuple):
+    """What all the scouts of a run share. Plain values only."""
+
+    ram: bool
+    shades: tuple[int, ...]
+    pixels: tuple[int, ...]
+    start: bytes
+    """The emulator at the game's start. Other states are compressed against it, to a thirtieth of their size."""
+
+
+class Plan(NamedTuple):
+    """A trip to make."""
+
+    state: bytes
+    points: int
+    actions: bytes
+
+
+class Find(NamedTuple):
+    """A state on a trip, after `steps` of its actions."""
+
+    steps: int
+    sight: Sight
+    state: bytes
+
+
+class Trip(NamedTuple):
+    """How a plan went."""
+
+    steps: int
+    finds: list[Find]
+
+
+def equip(game: Any, ram: bool, random: np.random.Generator) -> tuple[Kit, int]:
+    """The kit for a game that has just been reset, and the steps spent on learning what its player looks like."""
+    start, pairs = game.save_emulator(), []
+
+    def hold(action: int, steps: int) -> np.ndarray:
+        for _ in range(steps):
+            game.play(action, 0.0)
+        return game.screen.copy()
+
+    for walk, *two in random.integers(game.action_space.n, size=(0 if ram else _PROBES, 3)).tolist():
+        hold(walk, _STEPS_BETWEEN_PROBES)
+        state, screens = start if game.ale.game_over() else game.save_emulator(), []
+        for action in two:
+            game.restore(state)
+            screens.append(hold(action, _PROBE_STEPS))
+        pairs += [(screens[0], screens[1]), (screens[1], screens[0])]
+    return Kit(ram, *avatar.recognise(pairs), start), len(pairs) // 2 * (_STEPS_BETWEEN_PROBES + 2 * _PROBE_STEPS)
+
+
+class Scout:
+    """One game, with its kit."""
+
+    def __init__(self, game: Any, kit: Kit) -> None:
+        self.game, self.kit, self._avatar = game, kit, avatar.Avatar(kit.shades, kit.pixels)
+        against = zstandard.ZstdCompressionDict(kit.start, zstandard.DICT_TYPE_RAWCONTENT)
+        self._packer = zstandard.ZstdCompressor(dict_data=against)
+        self._unpacker = zstandard.ZstdDecompressor(dict_data=against)
+        self.start = self._packer.compress(kit.start)
+
+    def see(self, points: int) -> Sight:
+        """The state that the last step led to."""
+        return sights.see_ram(self.game, points) if self.kit.ram else sights.see_screen(self.game, points, self._avatar)
+
+    def save(self) -> bytes:
+        """The emulator, compressed."""
+        return self._packer.compress(self.game.save_emulator())
+
+    def restore(self, state: bytes, *rest: Any) -> None:
+        """Takes what `save` gave, and then the other arguments of the game's `restore`."""
+        self.game.restore(self._unpacker.decompress(state), *rest)
+
+    def walk(self, plan: Plan) -> Iterator[Sight]:
+        """What each step leads to. The step that loses a life, points or the game yields nothing, and is the last."""
+        self.restore(plan.state)
+        ale, points = self.game.ale, plan.points
+        lives = ale.lives()
+        for action in plan.actions:
+            reward = self.game.play(action, 0.0)
+            if reward < 0 or ale.lives() < lives or ale.game_over():
+                return
+            points, lives = points + int(reward), ale.lives()
+            yield self.see(points)
+
+    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trip]:
+        """Each trip's finds are the first state in every spot that it passed."""
+        trips = []
+        for plan in plans:
+            finds: dict[tuple[int, ...], Find] = {}
+            steps = 0
+            for steps, sight in enumerate(self.walk(plan), 1):
+                if steps <= len(plan.actions) - SURVIVAL and (spot := sight.spot(grain)) not in finds:
+                    finds[spot] = Find(steps, sight, self.save())
+            safe = [find for find in finds.values() if find.steps <= steps - SURVIVAL]
+            trips.append(Trip(min(steps + 1, len(plan.actions)), safe))
+        return trips

@@ -1,0 +1,48 @@
+"""The settings of finding a route and of practising it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from atarilab.routes.scout import SURVIVAL
+from atarilab.runs.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class RouteConfig(Settings):
+    """How a route is searched for, shortened and practised."""
+
+    cells: Literal["screen", "ram"] = "screen"
+    """What tells states apart: the screen and the score, or also RAM's room, position and inventory (Montezuma)."""
+    cell_size: Annotated[int, Range(1, 64)] = 8
+    """Pixels of the player's position that share a cell."""
+    search_steps: PositiveCount = 1_000_000
+    """Steps of search. They count in total_steps."""
+    enough_points: Count = 0
+    """End the search as soon as a route has this many points. 0 means never."""
+    trip_steps: Annotated[int, Range(2 * SURVIVAL, 4096)] = 64
+    """Random steps from a restored cell, unless a life is lost first."""
+    keep_action: Fraction = 0.85
+    """Chance that a random step repeats the action before it."""
+    shorten_passes: Count = 1
+    """Passes along the route in search of short cuts. Each takes a few hundred steps for each of the route's."""
+
+    attempt_steps: PositiveCount = 128
+    """A practice attempt is cut off after this many steps."""
+    patience: PositiveCount = 50
+    """An attempt has failed after this many steps without progress."""
+    progress_reward: Positive = 0.05
+    """Paid for each waypoint passed. The route has one about every step."""
+    points_reward: NonNegative = 0.5
+    """Multiplies the game's reward, after any clipping."""
+    own_starts: Fraction = 0.75
+    """Share of attempts that start in a state that the policy reached itself, not in the route's."""
+    recovery: Fraction = 0.15
+    """Chance that the attempt after a lost life goes on from there."""
+
+
+def privileges(config: Mapping[str, Any]) -> str:
+    """What a run's training used that other agents' does not, to be said beside its scores. Empty if nothing."""
+    if "search_steps" not in config:
+        return ""
+    return f"used emulator restores{' and RAM' * (config.get('cells') == 'ram')}; its steps include the search's"

@@ -1,0 +1,313 @@
+"""Search for a route through a hard game, then teach a policy to follow it from pixels.
+
+Training restores saved emulator states, which RND and DQN do not. Scores come from whole games with no such help.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import utils  # before torch
+
+# isort: split
+import numpy as np
+import torch
+from torch import Tensor
+
+import envs
+import models
+from atarilab.analysis import evaluation, players
+from atarilab.errors import UsageError, exit_status, note, say
+from atarilab.learning import minibatches, optimisers, policy_losses, ranks, returns, schedules
+from atarilab.learning.rollout import Observations, Rollout
+from atarilab.learning.transfer import upload
+from atarilab.routes import settings
+from atarilab.routes.curriculum import Curriculum
+from atarilab.routes.finding import Finder
+from atarilab.routes.practice import Practice
+from atarilab.runs import flags, memory, metrics, signals
+from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.run import Run
+from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
+from atarilab.worlds import games, rooms
+from atarilab.worlds.pool import Pool, Spaces, env_seeds, probe
+
+PRESETS = Path(__file__).parent / "configs" / "route"
+_IMITATION_BATCH, _SMOOTHING = 32, 0.1
+_STARTS_EACH = 6  # queued in an environment for a rollout
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
+    """Settings of the search, and of learning its route."""
+
+    env: str = "montezuma_revenge"
+    """An Atari game in any spelling (pitfall, ALE/Pitfall-v5, PitfallNoFrameskip-v4)."""
+    total_steps: Annotated[PositiveCount, ADJUSTABLE] = 10_000_000
+    """Steps of searching, shortening and practising together. The learning rate falls to 0 at this step."""
+    num_envs: PositiveCount = 16
+    """Environments played side by side, in both phases."""
+    log_steps: Annotated[PositiveCount, ADJUSTABLE] = 20_000
+    """Steps between log points."""
+
+    encoder: Literal["rnd", "nature", "small"] = "small"
+    """The policy's convolutions: those of RND's code, of Nature DQN, or of A3C."""
+    imitation_updates: Count = 1000
+    """Updates on the route's actions alone, before any practice."""
+    imitation_weight: NonNegative = 0.02
+    """Weight of that loss during practice. It falls with the learning rate."""
+    rollout_steps: PositiveCount = 64
+    """Steps of each environment between updates."""
+    epochs: PositiveCount = 3
+    """Passes over each rollout."""
+    minibatches: PositiveCount = 4
+    """Optimiser steps per pass."""
+    lr: Positive = 5e-4
+    """Adam's learning rate at the start of practice."""
+    max_grad_norm: NonNegative = 0.5
+    """Clip the norm of the whole gradient to this. 0 means no clipping."""
+    clip_range: Positive = 0.2
+    """How far PPO lets the probability ratio move from 1."""
+    entropy_weight: NonNegative = 0.005
+    """Weight of the policy's entropy. It falls with the learning rate."""
+    value_weight: NonNegative = 0.5
+    """Weight of the value's mean squared error."""
+    gamma: Fraction = 0.98
+    """Discount."""
+    gae_lambda: Fraction = 0.9
+    """Lambda of the advantages."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cells == "ram" and games.atari_game(self.env) not in (rooms.MAPPED_GAME, None):
+            raise UsageError(f"--cells ram has a map of {rooms.MAPPED_GAME} only. Use --cells screen.")
+        if self.search_steps >= self.total_steps:
+            raise UsageError(
+                f"--search-steps {self.search_steps} leaves none to learn in. Raise --total-steps above it."
+            )
+        if self.num_envs * self.rollout_steps % self.minibatches:
+            what = f"--num-envs {self.num_envs} x --rollout-steps {self.rollout_steps}"
+            raise UsageError(f"--minibatches {self.minibatches} does not divide {what}. Change either.")
+
+
+class Agent:
+    """The policy, and its two lessons: the route's actions, and its own rollouts."""
+
+    def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
+        self.config, self.device = config, device
+        policy = models.PpoPolicy(spaces.obs_shape, spaces.num_actions, config.encoder, False, "linear", 1)
+        self.policy = models.place(policy, device)
+        self.optimiser = optimisers.Adam(policy.parameters(), config.lr, 1e-5)
+        self.rollout = Rollout(config.rollout_steps, config.num_envs, spaces.obs_shape, None, 1, 0, device)
+
+    def forward(self, obs: Tensor) -> models.PolicyOutput:
+        """The policy on obs [B, ...], as one time step. It has no memory, so it needs no state."""
+        return self.policy(obs[None], self.rollout.first_state, self.rollout.starts)
+
+    def show(self, obs: np.ndarray, actions: bytes) -> None:
+        """Takes the route's observations [N, ...], and the action taken in each."""
+        self._shown = Observations(1, len(obs), obs.shape[1:], self.device)
+        self._shown.all[0] = upload(obs, self.device)
+        self._answers = upload(torch.tensor(list(actions)), self.device)
+
+    def imitation_loss(self) -> Tensor:
+        """Cross-entropy with smoothed labels, on a random batch from the route."""
+        rows = upload(torch.randint(len(self._answers), (_IMITATION_BATCH,)).sort().values, self.device)
+        log_probs = self.forward(self._shown.take(rows)).distribution[0][0]
+        return torch.nn.functional.cross_entropy(log_probs, self._answers[rows], label_smoothing=_SMOOTHING)
+
+    def step(self) -> Tensor:
+        """Applies the gradients, and returns their norm."""
+        norm = optimisers.clip_gradients(self.policy.parameters(), self.config.max_grad_norm)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return norm
+
+
+class Student:
+    """Learns the finder's route, once that is final."""
+
+    def __init__(self, agent: Agent, finder: Finder, pool: Pool, random: np.random.Generator) -> None:
+        self.agent, self.finder, self.pool, self.random, self.config = agent, finder, pool, random, agent.config
+        self.curriculum: Curriculum | None = None
+        self.imitations_left, self.first_step = self.config.imitation_updates, 0
+        self.means = metrics.Means()
+
+    def begin(self, step: int) -> None:
+        """Starts the first attempts."""
+        self.first_step = step
+        self._deal(self._take_route())
+        self.pool.reset(env_seeds(self.config.seed, self.pool.num_envs))
+
+    def _take_route(self) -> Curriculum:
+        actions, steps = self.finder.actions, self.finder.steps
+        self.curriculum = Curriculum(actions, steps, self.config.own_starts)
+        self.agent.show(np.stack([step.obs for step in steps[:-1]]), actions[1:])
+        self.pool.call("follow", [(self.curriculum.course,)] * self.pool.num_envs)
+        return self.curriculum
+
+    def _deal(self, curriculum: Curriculum) -> None:
+        starts = curriculum.deal(_STARTS_EACH * (count := self.pool.num_envs), self.random)
+        self.pool.call("queue", [(starts[first::count],) for first in range(count)])
+
+    def imitate(self) -> None:
+        """One of the updates that come before practice."""
+        self.agent.imitation_loss().backward()
+        self.agent.step()
+        self.imitations_left -= 1
+
+    def practise(self, step: int) -> int:
+        """One rollout and its update. Returns the steps that it took."""
+        assert self.curriculum is not None
+        collect(self.agent, self.pool)
+        for report in self.pool.call("report"):
+            self.curriculum.absorb(*report)
+        self._deal(self.curriculum)
+        left = schedules.linear(1.0, 0.0, step - self.first_step, self.config.total_steps - self.first_step)
+        self.means.add(update(self.agent, left))
+        return self.agent.rollout.rewards.numel()
+
+    def take_figures(self) -> dict[str, float]:
+        """What has happened since the last log point."""
+        return self.means.take() | (self.curriculum.figures() if self.curriculum else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        curriculum, counts = self.curriculum and self.curriculum.state_dict(), [self.imitations_left, self.first_step]
+        return {"curriculum": curriculum, "counts": counts, "means": self.means.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.imitations_left, self.first_step = state["counts"]
+        self.means.load_state_dict(state["means"])
+        if state["curriculum"]:
+            self._take_route().load_state_dict(state["curriculum"])
+
+
+@torch.no_grad()
+def collect(agent: Agent, pool: Pool) -> None:
+    """Fills the rollout."""
+    rollout, device = agent.rollout, agent.device
+    uniform = upload(torch.rand(rollout.rewards.shape), device)
+    rollout.obs.all[0] = upload(pool.obs, device)
+    rollout.final_values.zero_()
+    for t in range(len(uniform)):
+        output = agent.forward(rollout.obs.all[t])
+        actions = output.distribution.sample(uniform[t, None])
+        rollout.values[t], rollout.actions[t] = output.values[0], actions[0]
+        rollout.log_probs[t] = output.distribution.log_prob(actions)[0]
+        steps = pool.step(actions[0].cpu().numpy())
+        rollout.obs.all[t + 1], rollout.rewards[t] = upload(steps.obs, device), upload(steps.rewards, device)
+        rollout.starts[t + 1] = upload(steps.terminated | steps.truncated, device)
+        if len(cut := np.flatnonzero(steps.truncated)):
+            rollout.final_values[t, cut] = agent.forward(upload(steps.final_obs[cut], device)).values[0, :, 0]
+    rollout.values[-1] = agent.forward(rollout.obs.all[-1]).values[0]
+
+
+def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
+    """PPO and imitation on the rollout, with the share `left` of the practice still to come. Returns means."""
+    config, rollout, values = agent.config, agent.rollout, agent.rollout.values[..., 0]
+    rewards, discounts = rollout.rewards + config.gamma * rollout.final_values, config.gamma * ~rollout.starts[1:]
+    advantages = returns.advantages(rewards, discounts, values, config.gae_lambda)
+    targets = advantages + values[:-1]
+    advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    optimisers.set_lr(agent.optimiser, left * config.lr)
+    sums: dict[str, Any] = collections.defaultdict(float)
+    for _ in range(config.epochs):
+        for minibatch in minibatches.plan(config.rollout_steps, config.num_envs, config.minibatches, True, False):
+            for chunk in minibatches.chunks(upload(minibatch, agent.device)):
+                terms = policy_loss(agent, chunk, advantages.flatten()[chunk], targets.flatten()[chunk], left)
+                (terms["loss/total"] / minibatch.numel()).backward()
+                for name, value in terms.items():
+                    sums[name] += value.detach() / minibatch.numel()
+            if config.imitation_weight:
+                (left * config.imitation_weight * (imitation := agent.imitation_loss())).backward()
+                sums["loss/imitation"] += imitation.detach()
+            sums["optimiser/grad_norm"] += agent.step()
+    return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {
+        "optimiser/lr": left * config.lr,
+        "practice/reward": rollout.rewards.mean(),
+        "value/mean_ext": values.mean(),
+        "value/explained_variance_ext": returns.explained_variance(values[:-1], targets),
+    }
+
+
+def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, targets: Tensor, left: float) -> dict[str, Tensor]:
+    """PPO's loss ("loss/total") and its parts, summed over the samples at the flat indices `chunk` [1, M]."""
+    config, rollout = agent.config, agent.rollout
+    output = agent.forward(rollout.obs.take(chunk[0]))
+    log_probs = output.distribution.log_prob(rollout.actions.flatten()[chunk])
+    ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
+    entropy, value_error = output.distribution.entropy().sum(), (output.values[..., 0] - targets).square().sum()
+    return {
+        "loss/total": ppo.loss.sum() + config.value_weight * value_error - left * config.entropy_weight * entropy,
+        "loss/policy": ppo.loss.sum(),
+        "loss/value_ext": value_error,
+        "policy/entropy": entropy,
+        "policy/kl": ppo.kl.sum(),
+        "policy/clip_fraction": ppo.clipped.sum(),
+    }
+
+
+def train(config: Config, run_dir: Path | None = None) -> Path:
+    """Trains, or continues the run in `run_dir`, and returns the run folder."""
+    ranks.refuse()
+    utils.set_up_threads(config.threads)
+    device = utils.pick_device(config.device)
+    random, planning = utils.Randomness(config.seed, device), np.random.default_rng(config.seed)
+    spaces = probe(make_game := envs.factory(config.env, config))
+    if not games.atari_game(config.env):
+        raise UsageError(
+            f"{config.env} is no Atari game, and the search needs the emulator's states. Use train_rnd.py."
+        )
+    size = Observations.size(config.rollout_steps + 1, config.num_envs, spaces.obs_shape)
+    footprint = memory.require(size, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
+    agent, clip = Agent(config, spaces, device), envs.clips(config.env, config.clip_rewards)
+    factory = functools.partial(Practice, make_game, settings.RouteConfig.subset_of(config.values()), clip)
+    with contextlib.closing(make_game()) as game, Pool(factory, config.num_envs, config.env_processes) as pool:
+        pool.reset(seeds := env_seeds(config.seed, config.num_envs))
+        game.reset(seed=seeds[0])
+        finder = Finder(config, game, pool, planning)
+        student = Student(agent, finder, pool, planning)
+        parts: dict[str, Any] = {"policy": agent.policy, "optimiser": agent.optimiser, "finder": finder}
+        parts |= {"student": student, "pool": pool, "random": random}
+        with Run("route", config, run_dir, parts, {"policy": agent.policy.blueprint}, utils.device_name(device)) as run:
+            run.announce(envs.describe(config.env, config), footprint)
+            if not run.finished:
+                say(f"Training    {settings.privileges(config.values())}")
+            run.start_training()
+            while run.active:
+                if run.due(config.log_steps, config.eval_steps):
+                    if not (finder.done and run.due(config.eval_steps or config.total_steps)) or evaluate(agent, run):
+                        run.log(finder.figures() | student.take_figures())
+                elif not finder.done:
+                    run.advance(finder.play_round(), activity=finder.summary())
+                elif not student.curriculum:
+                    student.begin(run.step)
+                elif student.imitations_left:
+                    student.imitate()
+                    run.advance(0, activity=f"imitating: {student.imitations_left:,} updates left")
+                else:
+                    run.advance(student.practise(run.step), activity="practising")
+                run.save_if_due()
+            if run.finished and student.imitations_left:
+                note("the steps ran out before the policy had learned anything. Raise --total-steps to go on.")
+    return run.dir
+
+
+def evaluate(agent: Agent, run: Run) -> bool:
+    """Whole games from the true start, the only ones that are scored. False if the run was stopped meanwhile."""
+    config, player = agent.config, players.PolicyPlayer(agent.policy, agent.device)
+    return evaluation.evaluate_run(run, player, envs.factory(config.env, config), config, as_episodes=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command line."""
+    with exit_status(), signals.exiting_cleanly():
+        train(*flags.parse_trainer(Config, "route", PRESETS, argv, __doc__))
+
+
+if __name__ == "__main__":
+    main()
