@@ -159,7 +159,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         return bytes(self.ale.cloneState().serialize())
 
     def restore(self, emulator: bytes, last_action: int = 0, obs: np.ndarray | None = None) -> None:
-        """Jumps to a saved state, to `play` on from it. Unlike `load_state_dict`, it is quick and restores no record."""
+        """Jumps to a saved state, to `play` on from it. Unlike `load_state_dict`, it restores no record."""
         self.ale.restoreState(ale_py.ALEState(emulator))
         self._held = self._actions[last_action]
         if obs is not None:

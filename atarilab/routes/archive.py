@@ -12,6 +12,7 @@ from atarilab.routes.settings import RouteConfig
 from atarilab.routes.sights import Scenes
 
 _NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
+_CELL_CREDIT, _PLACE_CREDIT = 1, 8  # trips that an area earns by a new cell, and by one where the player has never been
 
 
 class _Cell:
@@ -24,9 +25,10 @@ class _Cell:
 class _Area:
     """The cells of one scene at one number of points."""
 
-    def __init__(self, trips: int = 0) -> None:
+    def __init__(self, idle: int = 0) -> None:
         self.cells: dict[tuple[int, ...], _Cell] = {}
-        self.trips = trips
+        self.idle = idle
+        """Trips from it, less a credit for each new cell."""
 
 
 class Archive:
@@ -37,6 +39,7 @@ class Archive:
         self._scenes, self._paths = Scenes(), paths.Paths()
         self._areas: dict[tuple[int, int], _Area] = collections.defaultdict(_Area)
         self._areas[0, _NO_SCENE].cells[()] = _Cell(0, paths.ROOT, start)
+        self._places: collections.Counter[tuple[int, ...]] = collections.Counter()  # visits, with any points
         self._rooms: set[int] = set()
         self._origins: list[tuple[int, tuple[int, int]]] = []
         self.grain = config.cell_size
@@ -50,18 +53,19 @@ class Archive:
         """Picks an area, then a rarely visited cell in it, and then random actions."""
         config, keys, plans, self._origins = self._config, list(self._areas), [], []
         points, scenes = np.array(keys).T
-        trips = np.array([area.trips for area in self._areas.values()])
+        idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
         ranks = np.unique(-points, return_inverse=True)[1]
-        in_scene = np.bincount(scenes - _NO_SCENE, trips)[scenes - _NO_SCENE]
-        # New areas catch up with old ones, the more so with many points or in a scene that is itself new.
-        weights = 1 / ((1 + ranks) ** 2 * (count + trips) ** 2 * (count + in_scene))
+        idle_in_scene = np.bincount(scenes - _NO_SCENE, idle)[scenes - _NO_SCENE]
+        # Effort goes where it still finds something, the more so with many points or in a scene that is itself new.
+        weights = sizes / ((1 + ranks) ** 1.5 * (16 + idle) ** 2 * (64 + idle_in_scene))
         weights[scenes == _NO_SCENE] = len(keys) == 1
         for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
             if times:
                 area = self._areas[key]
-                area.trips += times
+                area.idle += times
                 cells = list(area.cells.values())
-                rarity = 1 / (1 + np.array([cell.visits for cell in cells])) ** 1.5
+                visits = np.array([(c.visits, self._places[key[1], *spot[2:]]) for spot, c in area.cells.items()])
+                rarity = ((1 + visits) ** [-1.25, -0.5]).prod(1)
                 for index in random.choice(len(cells), times, p=rarity / rarity.sum()):
                     cell = cells[index]
                     cell.visits += 1
@@ -77,12 +81,15 @@ class Archive:
             for steps, sight, state in trip.finds:
                 if length + steps > self._longest:
                     break
-                cells, spot = self._areas[sight.points, self._scenes.number(sight.scene)].cells, sight.spot(self.grain)
-                cell = cells.get(spot)
+                scene, spot = self._scenes.number(sight.scene), sight.spot(self.grain)
+                area, place = self._areas[sight.points, scene], (scene, *spot[2:])
+                if (cell := area.cells.get(spot)) is None:
+                    area.idle = max(area.idle - (_CELL_CREDIT if self._places[place] else _PLACE_CREDIT), 0)
                 if cell is None or length + steps < cell.length:
                     branch = self._paths.branch(path, plan.actions) if branch is None else branch
-                    cell = cells[spot] = _Cell(length + steps, (branch, steps), state, cell.visits if cell else 0)
+                    cell = area.cells[spot] = _Cell(length + steps, (branch, steps), state, cell.visits if cell else 0)
                 cell.visits += 1
+                self._places[place] += 1
                 if sight.room is not None:
                     self._rooms.add(sight.room)
 
@@ -100,17 +107,17 @@ class Archive:
 
     def state_dict(self) -> dict[str, Any]:
         areas = [
-            (key, area.trips, [(spot, c.length, c.path, c.state, c.visits) for spot, c in area.cells.items()])
+            (key, area.idle, [(spot, c.length, c.path, c.state, c.visits) for spot, c in area.cells.items()])
             for key, area in self._areas.items()
         ]
         shared = {"scenes": self._scenes.state_dict(), "paths": self._paths.state_dict()}
-        return {"areas": areas, "rooms": sorted(self._rooms), **shared}
+        return {"areas": areas, "places": dict(self._places), "rooms": sorted(self._rooms), **shared}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._areas.clear()
-        for key, trips, cells in state["areas"]:
-            self._areas[key] = _Area(trips)
+        for key, idle, cells in state["areas"]:
+            self._areas[key] = _Area(idle)
             self._areas[key].cells = {spot: _Cell(*rest) for spot, *rest in cells}
-        self._rooms = set(state["rooms"])
+        self._places, self._rooms = collections.Counter(state["places"]), set(state["rooms"])
         self._scenes.load_state_dict(state["scenes"])
         self._paths.load_state_dict(state["paths"])

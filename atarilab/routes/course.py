@@ -13,6 +13,7 @@ from atarilab.routes.sights import Sight
 GRAIN = 4
 """Pixels within which two positions are one."""
 _LOOK_AHEAD = 32  # waypoints; a glimpse of a much later stretch, as in a fall past it, is no progress
+_ACROSS = 64  # pixels in one step: the player has left by one edge, and come in by the other
 _SIMILAR = 4 * sights.SAME_SCENE  # loose, as the position and the look-ahead already say most of it
 
 
@@ -34,17 +35,31 @@ def _is_similar(one: Sight, other: Sight) -> bool:
     return bool(sights.differences(np.frombuffer(one.scene, np.uint8)[None], other.scene)[0] <= _SIMILAR)
 
 
+def _last_visits(route: Sequence[Sight]) -> list[int]:
+    """For each state, the last one at its spot. Screens can look alike, so the edges crossed must cancel out too."""
+    visits: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
+    cells, screens, seen = [], np.zeros(2, int), None
+    for index, sight in enumerate(route):
+        if sight.has_position:
+            move, seen = np.subtract((sight.x, sight.y), seen or (sight.x, sight.y)), (sight.x, sight.y)
+            screens += np.sign(move) * (abs(move) > _ACROSS)
+        cells.append((*screens.tolist(), *sight.spot(GRAIN)))
+        visits[cells[-1]].append(index)
+    return [
+        next(later for later in reversed(visits[cell]) if _is_similar(sight, route[later]))
+        for sight, cell in zip(route, cells, strict=True)
+    ]
+
+
 class Course:
     """The states of a route, less those in loops and pauses. The last waypoint is its end."""
 
     def __init__(self, route: Sequence[Sight]) -> None:
-        scenes = sights.Scenes()
-        cells = [(scenes.number(sight.scene), sight.spot(GRAIN)) for sight in route]
-        last_in = {cell: index for index, cell in enumerate(cells)}
-        self.indices = [last_in[cells[0]]]
+        last_visits = _last_visits(route)
+        self.indices = [last_visits[0]]
         """Each waypoint's place in the route."""
         while self.indices[-1] < len(route) - 1:
-            self.indices.append(last_in[cells[self.indices[-1] + 1]])
+            self.indices.append(last_visits[self.indices[-1] + 1])
         self.waypoints = [route[index] for index in self.indices]
         self.end = len(self.waypoints) - 1
         self._near: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)

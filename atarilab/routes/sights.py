@@ -31,6 +31,11 @@ class Sight(NamedTuple):
     room: int | None
     """From RAM, for the logs alone."""
 
+    @property
+    def has_position(self) -> bool:
+        """False where a digest stands in for it."""
+        return self.x < _FAR
+
     def spot(self, grain: int) -> tuple[int, int, int, int]:
         """All but the scene, with the position to within `grain` pixels."""
         return self.points, self.items, self.x // grain, self.y // grain

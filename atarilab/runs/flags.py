@@ -14,8 +14,8 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from atarilab.errors import UsageError, suggest
-from atarilab.runs import config as config_files
 from atarilab.runs import checkpoints, files, folder, settings
+from atarilab.runs import config as config_files
 
 T = TypeVar("T")
 C = TypeVar("C", bound=config_files.RunConfig)
