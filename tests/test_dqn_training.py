@@ -16,6 +16,7 @@ from atarilab.errors import RunError
 from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.learning.replay import Replay
 from atarilab.runs import checkpoints, config, memory
+from atarilab.runs import config as config_files
 from atarilab.worlds.pool import Pool
 from support import (
     CPU,
@@ -236,3 +237,23 @@ def test_a_run_moves_between_gpu_and_cpu():
         with stopping_at(50 * stage + 56):
             train("run", **ATARI | settings)
     assert [point["step"] for point in points("run")] == [50, 100, 150]
+
+
+PUBLISHED = {
+    # learning rate, its epsilon, steps before learning, steps between target copies, n, steps for each update
+    "dqn": (2.5e-4, 0.01 / 32**2, 50_000, 10_000, 1, 4),
+    "double": (2.5e-4, 0.01 / 32**2, 50_000, 30_000, 1, 4),
+    "c51": (2.5e-4, 0.01 / 32, 50_000, 10_000, 1, 4),
+    "qr": (5e-5, 0.01 / 32, 50_000, 10_000, 1, 4),
+    "iqn": (5e-5, 0.01 / 32, 20_000, 10_000, 1, 4),
+    "rainbow": (6.25e-5, 1.5e-4, 20_000, 8000, 3, 4),
+    "der": (1e-4, 1.5e-4, 1600, 2000, 20, 1),
+    "btr": (1e-4, 0.005 / 256, 200_000, 32_000, 3, 64),
+}
+
+
+@pytest.mark.parametrize("preset", PUBLISHED)
+def test_a_preset_has_the_settings_of_its_source(preset):
+    config = train_dqn.Config.from_values(config_files.read_preset(preset, train_dqn.PRESETS))
+    names = "lr", "optimiser_eps", "learning_starts", "target_steps", "n_step", "steps_per_update"
+    assert [getattr(config, name) for name in names] == pytest.approx(PUBLISHED[preset], rel=1e-3)

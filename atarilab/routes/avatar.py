@@ -1,6 +1,7 @@
 """Finding the player on the screen of any game: it is the small thing that moves when the action changes."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from atarilab.opencv import cv2
 
 _LARGEST_SPRITE = 256  # pixels of one shade
 _BACKGROUND_SHARE = 0.2
-_LEAST_LIKENESS = 0.25
+_LEAST_LIKENESS = 0.35  # each shade counts alike, so a thing with just one of three is no player
 _GAP = np.ones((3, 3), np.uint8)  # parts of a sprite that lie this close are joined
 
 
@@ -26,7 +27,7 @@ class Avatar(NamedTuple):
         if not self.shades:
             return None
         blobs = _Blobs(screen, self.shades)
-        likeness = np.minimum(blobs.counts, self.pixels).sum(1) / np.maximum(blobs.counts, self.pixels).sum(1)
+        likeness = (np.minimum(blobs.counts, self.pixels) / np.maximum(blobs.counts, self.pixels)).mean(1)
         best = int(likeness.argmax())
         return blobs.centre(best) if likeness[best] >= _LEAST_LIKENESS else None
 
@@ -75,5 +76,5 @@ def recognise(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Avatar:
         moved = np.bincount(blobs.labels[changed.ravel()[blobs.places]], minlength=len(blobs.counts))
         if (sprites := moved * (blobs.counts.max(1) <= _LARGEST_SPRITE)).any():
             looks.append(blobs.counts[sprites.argmax()])
-    pixels = np.ceil(np.median(looks, 0)).astype(int).tolist() if looks else []
-    return Avatar(tuple(shades), tuple(pixels)) if any(pixels) else Avatar()
+    usual = np.ceil(np.median(looks, 0)).astype(int).tolist() if looks else [0] * len(shades)
+    return Avatar(tuple(itertools.compress(shades, usual)), tuple(filter(None, usual)))

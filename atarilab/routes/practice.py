@@ -48,6 +48,8 @@ class _Attempt:
     points: int
     lives: int
     recovering: bool = False
+    lost: bool = False
+    """Its new life began somewhere else, and it has not met the route since."""
     steps: int = 0
     idle: int = 0
     position: tuple[int, int] | None = None
@@ -104,7 +106,7 @@ class Practice:
             self._attempt = _Attempt(before.progress, before.progress, before.points, before.lives, recovering=True)
             return obs, {}
         self._starts.append(start := self._starts.pop(0))
-        obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape)
+        obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape).copy()
         self._scout.restore(start.emulator, start.last_action, obs)
         self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives())
         return obs, {}
@@ -133,10 +135,9 @@ class Practice:
         """Returns the waypoints passed."""
         attempt = self._attempt
         (x, y), attempt.position = attempt.position or (sight.x, sight.y), (sight.x, sight.y)
-        if attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned):
-            back_at = self._course.locate(sight, range(attempt.progress + 1))
-            if back_at is not None:
-                attempt.progress, attempt.idle, attempt.unproven = back_at, 0, []
+        attempt.lost |= attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned)
+        if attempt.lost and (back_at := self._course.locate(sight, range(attempt.progress + 1))) is not None:
+            attempt.progress, attempt.idle, attempt.unproven, attempt.lost = back_at, 0, [], False
         before, attempt.progress = attempt.progress, self._course.advance(attempt.progress, sight)
         attempt.idle = 0 if attempt.progress > before else attempt.idle + 1
         if attempt.progress // STAGE > before // STAGE:

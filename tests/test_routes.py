@@ -1,0 +1,255 @@
+"""The parts of train_route.py: seeing the player, the archive, the course, shortening, practice and the curriculum."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+import envs
+from atarilab.routes import avatar, course, paths, scout, sights
+from atarilab.routes.archive import Archive
+from atarilab.routes.curriculum import Curriculum
+from atarilab.routes.practice import STAGE, Outcome, Practice
+from atarilab.routes.settings import RouteConfig
+from atarilab.routes.shortening import Shortener
+from atarilab.worlds import rooms
+
+NOOP, UP, RIGHT, LEFT, DOWN = 0, 2, 3, 4, 5
+DOWN_THE_LADDER = bytes([DOWN] * 14)
+DITHERING = bytes([NOOP] * 6 + [DOWN] * 4 + [UP] * 6 + [NOOP] * 5 + [DOWN] * 5 + [NOOP] * 4 + [DOWN] * 7)
+OFF_THE_LEDGE = bytes([LEFT] * 30)
+
+
+def new_game(sticky=0.25):
+    game = envs.make_env("montezuma_revenge", envs.EnvConfig(sticky_prob=sticky))
+    game.reset(seed=0)
+    return game
+
+
+@functools.cache
+def kit(ram):
+    return scout.equip(new_game(), ram, np.random.default_rng(0))[0]
+
+
+def new_scout(ram=False):
+    return scout.Scout(new_game(), kit(ram))
+
+
+def search(archive, walker, rounds, count=12):
+    random = np.random.default_rng(0)
+    for _ in range(rounds):
+        plans = archive.plan(count, random)
+        archive.absorb(plans, walker.travel(plans, archive.grain))
+
+
+def at(x, y=0, points=0, scene=b"a"):
+    return sights.Sight(points, 0, scene, x, y, None)
+
+
+def test_the_player_is_found_on_the_screen_where_ram_says_it_is():
+    walker, random, offsets = new_scout(), np.random.default_rng(1), []
+    for _ in range(12):
+        for sight in walker.walk(scout.Plan(walker.start, 0, paths.random_actions(random, 60, 18, 0.85))):
+            _, _, x, y, _ = rooms.whereabouts(walker.game.ale)
+            offsets.append((sight.x - x, sight.y + y))  # RAM's y points up
+    near = np.abs(offsets - np.median(offsets, 0)).max(1) <= 5  # the sprite's centre moves with its pose
+    assert len(near) > 200
+    assert near.mean() > 0.98
+
+
+def test_the_player_is_what_the_action_moves_not_what_else_moves_or_shares_its_shade():
+    def screen(player, enemy):
+        picture = np.zeros((210, 160), np.uint8)
+        picture[:, :12] = picture[100:106, player : player + 4] = 90  # a wall, and the player
+        picture[50:56, enemy : enemy + 4] = 200
+        return picture
+
+    found = avatar.recognise([(screen(40 + t, 30 + 9 * t), screen(50 + t, 30 + 9 * t)) for t in range(5)])
+    assert found == avatar.Avatar((90,), (24,))
+    assert found.find(screen(120, 20)) == (121, 102)
+    assert found.find(np.zeros((210, 160), np.uint8)) is None
+    assert avatar.recognise([(screen(40, 30), screen(40, 30))]) == avatar.Avatar()
+
+
+def test_screen_cells_read_no_ram_and_fall_back_on_the_picture():
+    game = new_game()
+    game.ale = None
+    seen = sights.see_screen(game, 0, avatar.Avatar(*kit(False)[1:3]))
+    blind = sights.see_screen(game, 0, avatar.Avatar())
+    assert (seen.has_position, blind.has_position) == (True, False)
+    game.screen[:100] = 255
+    assert sights.see_screen(game, 0, avatar.Avatar()).spot(8) != blind.spot(8)
+
+
+def test_a_scene_survives_moving_sprites_but_not_a_new_room():
+    walker, scenes = new_scout(), sights.Scenes()
+    seen = list(walker.walk(scout.Plan(walker.start, 0, DITHERING)))
+    assert len({sight.scene for sight in seen}) > 10
+    assert {scenes.number(sight.scene) for sight in seen} == {0}
+    assert scenes.number(seen[0].scene[::-1]) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_paths_give_back_what_was_added(seed):
+    random, tree, known = np.random.default_rng(seed), paths.Paths(), {paths.ROOT: b""}
+    for _ in range(40):
+        parent, actions = list(known)[random.integers(len(known))], paths.random_actions(random, 9, 18, 0.5)
+        count = int(random.integers(1, 10))
+        known[tree.branch(parent, actions), count] = known[parent] + actions[:count]
+    assert {path: tree.actions(path) for path in known} == known
+
+
+def test_random_actions_repeat_as_often_as_asked():
+    actions = np.frombuffer(paths.random_actions(np.random.default_rng(0), 50_000, 18, 0.85), np.uint8)
+    assert (np.diff(actions) == 0).mean() == pytest.approx(0.85 + 0.15 / 18, abs=0.01)
+    assert set(actions) == set(range(18))
+
+
+def test_a_trip_ends_at_a_lost_life_and_keeps_nothing_from_the_fall():
+    walker = new_scout(ram=True)
+    (trip,) = walker.travel([scout.Plan(walker.start, 0, OFF_THE_LEDGE)], 1)
+    assert walker.game.ale.lives() == 5
+    assert trip.steps < len(OFF_THE_LEDGE)
+    assert all(find.steps < trip.steps - scout.SURVIVAL for find in trip.finds)
+
+
+@pytest.mark.parametrize("ram", [False, True])
+def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram):
+    walker = new_scout(ram)
+    archive = Archive(RouteConfig(), 18, walker.start, 70)
+    search(archive, walker, 6)
+    state, tree = archive.state_dict(), paths.Paths()
+    tree.load_state_dict(state["paths"])
+    cells = [cell for _, _, cells in state["areas"] for cell in cells if cell[0]]
+    assert len(cells) > 30
+    assert archive.figures()["search/rooms"] == 1
+    for spot, length, path, saved, _ in cells[::4]:
+        end = course.replay(walker, actions := tree.actions(path))[-1]
+        assert (len(actions), end.sight.spot(8)) == (length, spot)
+        assert length <= 70
+        ram_after_replay = walker.game.ale.getRAM()
+        walker.restore(saved)
+        assert (walker.game.ale.getRAM() == ram_after_replay).all()
+
+
+def test_a_replayed_route_shows_what_a_game_without_sticky_actions_shows():
+    game = new_game(sticky=0.0)
+    expected = [game.step(action)[0] for action in DITHERING]
+    assert np.array_equal([step.obs for step in course.replay(new_scout(), DITHERING)][3:], expected[3:])
+
+
+def test_the_course_drops_pauses_and_loops():
+    xs = [0, 0, 4, 8, 12, 8, 4, 4, 16, 20]
+    assert course.Course([at(x) for x in xs]).indices == [1, 7, 8, 9]
+    with_a_key = [at(0), at(8), at(16, points=100), at(8, points=100), at(0, points=100)]
+    assert course.Course(with_a_key).indices == [0, 1, 2, 3, 4]
+
+
+def test_screens_that_look_alike_are_a_loop_only_if_the_player_turned_back():
+    assert course.Course([at(x) for x in (100, 150, 0, 50, 100, 120)]).end == 5
+    assert course.Course([at(x) for x in (100, 150, 0, 150, 100, 80)]).indices == [4, 5]
+
+
+def test_progress_never_falls_and_needs_the_same_points_and_scene():
+    line = course.Course([*(at(5 * i) for i in range(60)), at(300, points=100)])
+    assert [line.advance(3, at(x)) for x in (26, 5, 15)] == [5, 3, 3]
+    assert line.advance(3, at(25, y=9)) == line.advance(3, at(25, scene=b"b")) == line.advance(3, at(25, points=1)) == 3
+    assert line.advance(3, at(250)) == 3  # too far ahead
+    assert line.advance(3, at(0, points=100)) == line.end == 60
+
+
+def test_shortening_cuts_the_dithering_and_keeps_the_end():
+    walker = new_scout()
+    steps = course.replay(walker, DITHERING)
+    shortener, random = Shortener(RouteConfig(), 18, DITHERING, steps), np.random.default_rng(0)
+    while not shortener.done:
+        plans = shortener.plan(16, random)
+        shortener.absorb(plans, walker.travel(plans, shortener.grain))
+    before, after = steps[-1].sight, course.replay(walker, shortener.best())[-1].sight
+    assert len(shortener.best()) <= len(DOWN_THE_LADDER) + 2
+    assert max(abs(before.x - after.x), abs(before.y - after.y)) <= course.GRAIN
+
+
+def practising(route=DOWN_THE_LADDER + bytes([RIGHT] * 4), sticky=0.0, **settings):
+    config = dataclasses.replace(RouteConfig(progress_reward=1, recovery=0), **settings)
+    curriculum = Curriculum(route, course.replay(new_scout(), route), 0.0)
+    env = Practice(functools.partial(new_game, sticky), config, True)
+    env.equip(kit(False))
+    env.follow(curriculum.course)
+    env.queue([min(curriculum.deal(20, np.random.default_rng(0)))])
+    env.reset(seed=0)
+    return env, curriculum.course.end
+
+
+def attempt(env, actions):
+    rewards = []
+    for action in actions:
+        _, reward, terminated, truncated, info = env.step(action)
+        rewards.append(reward)
+        assert "game" not in info
+        if terminated or truncated:
+            return rewards, terminated
+    raise AssertionError("it did not end")
+
+
+def test_following_the_route_pays_once_for_each_waypoint():
+    env, end = practising()
+    rewards, terminated = attempt(env, DITHERING + bytes([DOWN] * 3 + [RIGHT] * 9))
+    assert (sum(rewards), min(rewards), terminated) == (end, 0, True)
+    assert env.report()[0] == [Outcome(0, end, False)]
+
+
+def test_an_attempt_fails_when_patience_runs_out_and_is_cut_at_its_limit():
+    env, _ = practising(patience=7)
+    assert attempt(env, itertools.repeat(NOOP)) == ([0] * 7, True)
+    assert env.report()[0] == [Outcome(0, 0, True)]
+    env, _ = practising(attempt_steps=5)
+    assert attempt(env, itertools.repeat(NOOP)) == ([0] * 5, False)
+    assert env.report()[0] == [Outcome(0, 0, False)]
+
+
+def test_a_lost_life_takes_back_the_last_pay_and_points_are_paid_clipped(monkeypatch):
+    env, _ = practising(points_reward=0.5)
+    game = env._game
+    play, points = game.play, iter([0, 0, 0, -100])
+    monkeypatch.setattr(game, "play", lambda *args: play(*args) + next(points))
+    rewards = [env.step(DOWN)[1] for _ in range(3)]
+    env._attempt.lives += 1  # so that the next step seems to cost one
+    assert env.step(DOWN)[1:3] == (-sum(rewards) - 0.5, True)
+    assert sum(rewards) == 3
+
+
+def test_recovery_goes_on_from_a_lost_life():
+    env, _ = practising(DOWN_THE_LADDER + bytes([LEFT] * 2), recovery=1)
+    rewards, _ = attempt(env, [DOWN] * 9 + [NOOP] + [11] * 60)  # down, then leaps to the right
+    assert env.report()[0][0].failed
+    env.reset()
+    rewards, _ = attempt(env, itertools.repeat(DOWN))
+    assert env.state_dict()["attempt"]["lives"] == 5
+    assert sum(rewards) >= 7  # the ladder pays again
+    assert env.report()[0] == []
+
+
+def test_practice_has_the_protocol_s_sticky_actions():
+    env, _ = practising(sticky=1.0, patience=30)
+    assert sum(attempt(env, itertools.repeat(UP))[0]) > 3  # the route's first action is held for ever
+
+
+def test_starts_gather_before_the_stage_that_fails():
+    steps = [course.Step(at(5 * i), b"", np.zeros(1)) for i in range(30 * STAGE)]
+    curriculum, random = Curriculum(bytes(len(steps)), steps, 1.0), np.random.default_rng(0)
+    curriculum.absorb([Outcome(0, 20 * STAGE + 3, True), Outcome(21 * STAGE, len(steps) - 1, False)] * 100, [])
+    assert curriculum.failure_rates.round(2).tolist() == [0] * 20 + [1] + [0] * 9
+    assert curriculum.figures()["practice/reach"] == pytest.approx(20 / 30, abs=0.01)
+    starts = curriculum.deal(2000, random)
+    stages = np.array([start.progress // STAGE for start in starts])
+    assert ((stages >= 16) & (stages <= 20)).mean() > 0.65
+    assert len(set(stages)) > 20
+    own = starts[0]._replace(progress=20 * STAGE + 1, emulator=b"own")
+    curriculum.absorb([], [own])
+    never = Curriculum(bytes(len(steps)), steps, 0.0)
+    never.absorb([], [own])
+    assert own not in never.deal(500, random)
+    assert {start for start in curriculum.deal(200, random) if start.progress // STAGE == 20} == {own}
