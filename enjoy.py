@@ -16,8 +16,8 @@ import utils
 from atarilab.analysis import panel, video, window
 from atarilab.analysis.players import Player
 from atarilab.errors import exit_status
-from atarilab.routes.settings import privileges
 from atarilab.runs import files, flags, folder, signals
+from atarilab.runs.config import privileges
 from atarilab.runs.settings import Count, NonNegative, Range, Settings
 from atarilab.worlds.pool import EVALUATION, env_seeds
 

@@ -160,6 +160,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
 
     def restore(self, emulator: bytes, last_action: int = 0, obs: np.ndarray | None = None) -> None:
         """Jumps to a saved state, to `play` on from it. Unlike `load_state_dict`, it restores no record."""
+        if not self.ale.getEpisodeFrameNumber():  # or Q*bert would play on differently in a game that is new
+            self.ale.act(ale_py.Action.NOOP)
         self.ale.restoreState(ale_py.ALEState(emulator))
         self._held = self._actions[last_action]
         if obs is not None:

@@ -20,8 +20,8 @@ from atarilab.analysis import evaluation, intervals, references
 from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import optimism
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.routes.settings import privileges
 from atarilab.runs import flags, folder, progress
+from atarilab.runs.config import privileges
 from atarilab.runs.settings import Count, PositiveCount, Settings, Switch
 from atarilab.worlds import games
 

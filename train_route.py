@@ -29,8 +29,8 @@ from atarilab.routes import settings
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Practice
-from atarilab.runs import flags, memory, metrics, signals
-from atarilab.runs.config import EvaluationConfig
+from atarilab.runs import checkpoints, flags, memory, metrics, signals
+from atarilab.runs.config import EvaluationConfig, privileges
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
 from atarilab.worlds import games, rooms
@@ -53,6 +53,8 @@ class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
     """Environments played side by side, in both phases."""
     log_steps: Annotated[PositiveCount, ADJUSTABLE] = 20_000
     """Steps between log points."""
+    eval_steps: Annotated[Count, ADJUSTABLE] = 250_000
+    """Steps between evaluations, which give the only scores. There is one at the end, and with 0 no other."""
 
     encoder: Literal["rnd", "nature", "small"] = "small"
     """The policy's convolutions: those of RND's code, of Nature DQN, or of A3C."""
@@ -85,9 +87,11 @@ class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
         super().__post_init__()
         if self.cells == "ram" and games.atari_game(self.env) not in (rooms.MAPPED_GAME, None):
             raise UsageError(f"--cells ram has a map of {rooms.MAPPED_GAME} only. Use --cells screen.")
-        if self.search_steps >= self.total_steps:
+        if self.life_loss_terminal:
+            raise UsageError("--life-loss-terminal means nothing here, as a lost life always ends an attempt. Drop it.")
+        if (finding := self.search_steps + self.shorten_steps) >= self.total_steps:
             raise UsageError(
-                f"--search-steps {self.search_steps} leaves none to learn in. Raise --total-steps above it."
+                f"--search-steps and --shorten-steps take up to {finding:,}. Raise --total-steps above that."
             )
         if self.num_envs * self.rollout_steps % self.minibatches:
             what = f"--num-envs {self.num_envs} x --rollout-steps {self.rollout_steps}"
@@ -136,6 +140,11 @@ class Student:
         self.curriculum: Curriculum | None = None
         self.imitations_left, self.first_step = self.config.imitation_updates, 0
         self.means = metrics.Means()
+
+    @property
+    def practising(self) -> bool:
+        """Whether the search, the shortening and the first imitation are behind it."""
+        return self.curriculum is not None and not self.imitations_left
 
     def begin(self, step: int) -> None:
         """Starts the first attempts."""
@@ -276,11 +285,13 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         with Run("route", config, run_dir, parts, {"policy": agent.policy.blueprint}, utils.device_name(device)) as run:
             run.announce(envs.describe(config.env, config), footprint)
             if not run.finished:
-                say(f"Training    {settings.privileges(config.values())}")
+                say(f"Training    {privileges(config.values())}")
             run.start_training()
             while run.active:
                 if run.due(config.log_steps, config.eval_steps):
-                    if not (finder.done and run.due(config.eval_steps or config.total_steps)) or evaluate(agent, run):
+                    if not (student.practising and run.due(config.eval_steps or config.total_steps)) or evaluate(
+                        agent, run
+                    ):
                         run.log(finder.figures() | student.take_figures())
                 elif not finder.done:
                     run.advance(finder.play_round(), activity=finder.summary())
@@ -292,7 +303,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
                 else:
                     run.advance(student.practise(run.step), activity="practising")
                 run.save_if_due()
-            if run.finished and student.imitations_left:
+            if run.finished and not student.practising:
                 note("the steps ran out before the policy had learned anything. Raise --total-steps to go on.")
     return run.dir
 
@@ -303,10 +314,16 @@ def evaluate(agent: Agent, run: Run) -> bool:
     return evaluation.evaluate_run(run, player, envs.factory(config.env, config), config, as_episodes=True)
 
 
+def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
+    """Those that give the policy in a checkpoint of this script."""
+    names = ("frame_size", "frame_stack", "encoder") if checkpoint.algorithm == "route" else ()
+    return {name: checkpoint.config[name] for name in names}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*flags.parse_trainer(Config, "route", PRESETS, argv, __doc__))
+        train(*flags.parse_trainer(Config, "route", PRESETS, argv, __doc__, network_settings))
 
 
 if __name__ == "__main__":

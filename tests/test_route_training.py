@@ -12,6 +12,7 @@ import evaluate
 import train_rnd
 import train_route
 from atarilab.analysis import compare, report
+from atarilab.errors import RunError
 from atarilab.worlds.pool import Spaces, probe
 from support import (
     CPU,
@@ -27,7 +28,14 @@ from support import (
     undocumented,
 )
 
-BASE = {"total_steps": 2200, "search_steps": 900, "num_envs": 2, "rollout_steps": 32, "imitation_updates": 3}
+BASE = {
+    "total_steps": 2200,
+    "search_steps": 900,
+    "shorten_steps": 900,
+    "num_envs": 2,
+    "rollout_steps": 32,
+    "imitation_updates": 3,
+}
 BASE |= {"epochs": 1, "minibatches": 2, "log_steps": 300, "eval_games": 1, "max_episode_steps": 60, "frame_size": 42}
 BASE |= {"threads": 1, "env_processes": 1, "device": "cpu"}
 
@@ -81,6 +89,8 @@ def test_rnd_starts_from_its_policy_with_no_other_flag():
     flags = "--init-from route --run-dir rnd --num-envs 2 --rollout-steps 4 --warmup-steps 2 --bonus-encoder small"
     flags = f"{flags} --total-steps 8 --threads 1 --env-processes 1".split()
     train_rnd.main([*flags, "--max-minutes", "1e-9"])
+    assert "2,2" in latest("rnd").config["init_note"]
+    assert "emulator restores" in evaluate.evaluate(evaluate.Options("rnd", 1, max_episode_steps=2))["training"]
     taken = latest("rnd").parts["policy"]
     assert [name for name in source if not same(source[name], taken[name])] == ["critic.0.weight", "critic.0.bias"]
     Path("route").rename("moved")
@@ -129,13 +139,13 @@ IN_A_RUN |= {"imitation_updates": 1}
 IN_AN_UPDATE = {"encoder": "nature", "imitation_weight": 0, "epochs": 2, "minibatches": 1, "lr": 1e-2, "gamma": 0.5}
 IN_AN_UPDATE |= {"max_grad_norm": 0, "clip_range": 1e-4, "entropy_weight": 1, "value_weight": 2, "gae_lambda": 0.5}
 IN_AN_UPDATE |= {"num_envs": 4, "rollout_steps": 16}
-IN_OTHER_TESTS = {"env", "cells", "enough_points", "shorten_passes", "init_from", "clip_rewards", "points_reward"}
+IN_OTHER_TESTS = {"env", "cells", "enough_points", "shorten_steps", "init_from", "clip_rewards", "points_reward"}
 IN_OTHER_TESTS |= {"attempt_steps", "patience", "progress_reward", "recovery", "own_starts"}
 
 
 def test_every_hyperparameter_changes_what_is_learned():
     def trained(**change):
-        quick = {"cells": "ram", "total_steps": 350, "search_steps": 1, "shorten_passes": 0, "num_envs": 1}
+        quick = {"cells": "ram", "total_steps": 350, "search_steps": 1, "shorten_steps": 0, "num_envs": 1}
         return latest(train("-".join(["run", *change]), **quick | change)).parts["policy"]
 
     def updated(**change):
@@ -160,12 +170,18 @@ def test_every_hyperparameter_changes_what_is_learned():
         ("--env pitfall --cells ram", "--cells screen"),
         ("--env montezuma", "montezuma_revenge"),
         ("--total-steps 100k", "Raise --total-steps"),
+        ("--life-loss-terminal", "Drop it"),
         ("--minibatches 7", "does not divide"),
     ],
 )
 def test_bad_input_is_refused_before_a_folder_is_made(argv, words, capsys):
     assert words in refusal(train_route.main, argv.split(), capsys)
     assert not Path("runs").exists()
+
+
+def test_a_game_that_loses_points_at_every_step_is_given_up_early():
+    with pytest.raises(RunError, match="neither points nor a life"):
+        train("run", env="skiing", search_steps=10**8, total_steps=10**9, num_envs=8)
 
 
 @needs_cuda

@@ -210,6 +210,30 @@ def test_an_attempt_fails_when_patience_runs_out_and_is_cut_at_its_limit():
     assert env.report()[0] == [Outcome(0, 0, False)]
 
 
+def test_a_wait_that_the_route_makes_too_is_no_failure():
+    env, end = practising(route := bytes(20) + DOWN_THE_LADDER, patience=5, attempt_steps=25 + len(DOWN_THE_LADDER))
+    assert sum(attempt(env, route[1:])[0]) == end
+
+
+def test_shortening_keeps_to_its_budget():
+    steps = [course.Step(at(5 * i), b"", np.zeros(1)) for i in range(4000)]
+    shortener, rounds = Shortener(RouteConfig(shorten_steps=1000), 18, bytes(len(steps)), steps), 0
+    while not shortener.done:
+        shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trip(100, [])])
+        rounds += 1
+    assert rounds == 10
+
+
+def test_a_restore_is_the_same_in_a_game_that_has_not_been_played():
+    game, actions = envs.make_env("qbert"), paths.random_actions(np.random.default_rng(0), 250, 6, 0.85)
+    game.reset(seed=0)
+    start, ends = game.save_emulator(), []
+    for _ in range(2):
+        game.restore(start)
+        ends.append(([game.play(action, 0.0) for action in actions], game.ale.getRAM().tolist()))
+    assert ends[0] == ends[1]
+
+
 def test_a_lost_life_takes_back_the_last_pay_and_points_are_paid_clipped(monkeypatch):
     env, _ = practising(points_reward=0.5)
     game = env._game

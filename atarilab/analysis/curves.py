@@ -8,8 +8,7 @@ import numpy as np
 
 from atarilab.analysis import intervals, references
 from atarilab.analysis.records import Record
-from atarilab.routes.settings import privileges
-from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.config import EvaluationConfig, privileges
 
 _GRID_POINTS = 100
 _RESAMPLES = 2000
@@ -70,7 +69,7 @@ def curve(run: Record, axis: str, evaluation: bool, window: int) -> Curve | None
         return None
     steps, seconds = np.append(games.steps, run.step), np.append(games.seconds, run.seconds)  # it holds to the end
     x = {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
-    y = games.scores if evaluation else games.running_mean(window)
+    y = games.scores if evaluation else games.running_mean(run.window(window))
     return Curve(run, np.maximum.accumulate(x), np.append(y, y[-1]))
 
 

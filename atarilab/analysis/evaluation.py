@@ -60,5 +60,6 @@ def evaluate_run(
     if games is not None:
         run.add_evaluation(games)
         if as_episodes:
+            run.scoreboard.recent.clear()  # those of earlier evaluations were played by other policies
             run.add_games((run.step, game) for game in games)
     return games is not None

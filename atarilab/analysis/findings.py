@@ -155,9 +155,7 @@ def _no_route(case: Case) -> Finding | None:
     if case.run.recent("route/points") != 0:
         return None
     evidence = f"Its route leads to no points, after {format_count(case.run.config['search_steps'])} steps of search."
-    return Finding(
-        "The search found nothing", evidence, "Start again with more --search-steps, or another --cell-size."
-    )
+    return Finding("The search found nothing", evidence, "Start again with more --search-steps, or more --trip-steps.")
 
 
 def _updates_too_large(case: Case) -> Finding | None:

@@ -94,6 +94,10 @@ class Record:
         lives = f"life loss {'not ' * (not life_loss)}terminal"
         return f"sticky {sticky:g}, no-ops {noops}, {skip} frames a step, {lives}, {limit}"
 
+    def window(self, usual: int = metrics.SCORE_WINDOW) -> int:
+        """The games in a running mean. A route run's are all evaluations, and each of those stands alone."""
+        return int(self.config["eval_games"]) if self.algorithm == "route" else usual
+
     @property
     def frames_per_step(self) -> int:
         """Outside Atari, a step is a frame."""

@@ -11,9 +11,9 @@ import tyro
 from atarilab.analysis import findings, plots, pyramid, references, report_charts
 from atarilab.analysis.records import Record
 from atarilab.errors import UsageError, exit_status
-from atarilab.routes.settings import privileges
 from atarilab.runs import files, flags, folder, progress
 from atarilab.runs.atlas import Atlas
+from atarilab.runs.config import privileges
 from atarilab.runs.settings import Count, Settings
 
 _STYLE = """
@@ -59,7 +59,7 @@ def _summary(run: Record) -> str:
     facts = [f"{run.algorithm} on {run.env}", f"{run.step:,} of {run.config['total_steps']:,} steps"]
     facts += [progress.format_duration(run.seconds), f"games finished: {len(run.games.scores):,}"]
     if len(run.games.scores):
-        facts.append(f"mean score {run.games.running_mean()[-1]:,.1f}, best {run.games.scores.max():,.10g}")
+        facts.append(f"mean score {run.games.running_mean(run.window())[-1]:,.1f}, best {run.games.scores.max():,.10g}")
     lines = [" · ".join(facts), f"Protocol: {run.protocol}"]
     if used := privileges(run.config):
         lines.append(f"Training {used}. The scores are those of whole games, with no such help.")

@@ -41,7 +41,8 @@ def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
     if with_dots:
         some = slice(None, None, len(games.steps) // _MOST_DOTS + 1)
         axes.plot(games.steps[some], games.scores[some], ".", color="C0", markersize=3, alpha=0.3, label="one game")
-    axes.plot(games.steps, games.running_mean(), color="C0", linewidth=2, label="mean of the last 100 games")
+    label = f"mean of the last {run.window()} games"
+    axes.plot(games.steps, games.running_mean(run.window()), color="C0", linewidth=2, label=label)
     if len(evaluations.steps):
         axes.plot(evaluations.steps, evaluations.scores, "o-", color="C1", markersize=4, label="evaluation")
 

@@ -12,6 +12,7 @@ from atarilab.routes.settings import RouteConfig
 from atarilab.routes.sights import Scenes
 
 _NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
+_LONG_TRIP, _LONG_SHARE = 4, 1 / 16  # or a game that freezes for a tune could never be got past
 _CELL_CREDIT, _PLACE_CREDIT = 1, 8  # trips that an area earns by a new cell, and by one where the player has never been
 
 
@@ -70,7 +71,8 @@ class Archive:
                     cell = cells[index]
                     cell.visits += 1
                     self._origins.append((cell.length, cell.path))
-                    actions = paths.random_actions(random, config.trip_steps, self._num_actions, config.keep_action)
+                    steps = config.trip_steps * (_LONG_TRIP if random.random() < _LONG_SHARE else 1)
+                    actions = paths.random_actions(random, steps, self._num_actions, config.keep_action)
                     plans.append(Plan(cell.state, key[0], actions))
         return plans
 

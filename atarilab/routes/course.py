@@ -62,6 +62,8 @@ class Course:
             self.indices.append(last_visits[self.indices[-1] + 1])
         self.waypoints = [route[index] for index in self.indices]
         self.end = len(self.waypoints) - 1
+        self.waits = [*(np.diff([0, *self.indices[1:]]) - 1).tolist(), 0]
+        """The steps that the route spends at each waypoint, which the game may force."""
         self._near: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
         for number, waypoint in enumerate(self.waypoints):
             points, items, x, y = waypoint.spot(GRAIN)

@@ -1,4 +1,4 @@
-"""From a game's start to a short route: the search, and then each pass of shortening."""
+"""From a game's start to a short route: the search, and then the shortening."""
 
 import math
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from atarilab.routes.shortening import Shortener
 from atarilab.worlds.pool import Pool
 
 _TRIPS_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
+_HOPELESS_AFTER = 2000  # steps in which every trip ended at once
 
 
 class Finder:
@@ -24,7 +25,7 @@ class Finder:
         kit, self._uncounted = scout.equip(game, config.cells == "ram", random)
         self._equip(kit)
         self._phase: Archive | Shortener | None = self._new_archive()
-        self._searched = self._passes = 0
+        self._searched = 0
         self.actions = b""
         self.steps: list[course.Step] = []
         """What each of the route's actions leads to."""
@@ -48,9 +49,9 @@ class Finder:
         if isinstance(phase, Archive):
             self._searched += spent
             ended = self._searched >= self._config.search_steps or 0 < self._config.enough_points <= phase.points
+            ended |= self._searched > _HOPELESS_AFTER and phase.figures()["search/cells"] == 1
         else:
             ended = phase.done
-            self._passes += ended
         return spent + (self._take_route(phase) if ended else 0)
 
     def figures(self) -> dict[str, float]:
@@ -62,13 +63,13 @@ class Finder:
         figures = self.figures()
         rooms = f", {figures['search/rooms']} rooms" if "search/rooms" in figures else ""
         if isinstance(self._phase, Shortener):
-            return f"shortening the route: {figures['route/swept']:.0%} of pass {self._passes + 1}"
+            return f"shortening the route: {figures['route/swept']:.0%}"
         return f"searching: {figures['search/points']:,} points{rooms}"
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "kit": tuple(self._scout.kit),
-            "counts": [self._uncounted, self._searched, self._passes],
+            "counts": [self._uncounted, self._searched],
             "random": self._random.bit_generator.state,
             "actions": self.actions.hex(),
             "found": dict(self._found),
@@ -77,10 +78,10 @@ class Finder:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._equip(scout.Kit(*state["kit"]))
-        self._uncounted, self._searched, self._passes = state["counts"]
+        self._uncounted, self._searched = state["counts"]
         self._random.bit_generator.state, self._found = state["random"], dict(state["found"])
         if state["actions"]:
-            self._follow(bytes.fromhex(state["actions"]))
+            self._follow(bytes.fromhex(state["actions"]), shorten=state["phase"] is not None)
         else:
             self._phase = self._new_archive()
         if self._phase:
@@ -96,9 +97,13 @@ class Finder:
 
     def _take_route(self, phase: Archive | Shortener) -> int:
         if len(actions := phase.best()) < 2:
-            raise RunError("the search found no way on from the start. Raise --search-steps or --trip-steps.")
-        self._follow(actions)
-        points = self.steps[-1].sight.points
+            raise RunError(
+                "the search found no way on from the start that loses neither points nor a life. Use train_rnd.py for "
+                "such a game or, if it starts with a long pause, start again with more --trip-steps."
+            )
+        self._follow(actions, shorten=isinstance(phase, Archive) and self._config.shorten_steps > 0)
+        if len(self.steps) != len(actions) or (points := self.steps[-1].sight.points) < phase.points:
+            raise RunError("the route does not replay: this game's saved states leave something out. Try another.")
         if isinstance(phase, Archive):
             self._found = phase.figures()
             if not points:
@@ -108,9 +113,7 @@ class Finder:
         say(f"Route       {verb}: {points:,} points in {len(actions):,} steps")
         return len(actions)
 
-    def _follow(self, actions: bytes) -> None:
+    def _follow(self, actions: bytes, shorten: bool) -> None:
         self.actions, self.steps, self._phase = actions, course.replay(self._scout, actions), None
-        if len(self.steps) != len(actions):
-            raise RunError("the route does not replay: this game's saved states leave something out. Try another.")
-        if self._passes < self._config.shorten_passes:
+        if shorten and len(self.steps) == len(actions):
             self._phase = Shortener(self._config, self._pool.num_actions, actions, self.steps)

@@ -121,9 +121,10 @@ class Practice:
         attempt.steps += 1
         earned = -sum(attempt.earned) if died else self._move(self._scout.see(attempt.points), int(action), obs)
         attempt.earned = [*attempt.earned[1 - _REFUNDED_STEPS :], earned]
-        failed = died or attempt.idle >= config.patience
+        wait = self._course.waits[attempt.progress]
+        failed = died or attempt.idle >= config.patience + wait
         terminated = failed or attempt.progress == self._course.end
-        truncated = not terminated and attempt.steps >= config.attempt_steps
+        truncated = not terminated and attempt.steps >= config.attempt_steps + wait
         if (terminated or truncated) and not attempt.recovering:
             self._outcomes.append(Outcome(attempt.first, attempt.progress, failed))
         if died and not over and game.np_random.random() < config.recovery:

@@ -1,8 +1,7 @@
 """The settings of finding a route and of practising it."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from atarilab.routes.scout import SURVIVAL
 from atarilab.runs.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
@@ -21,16 +20,16 @@ class RouteConfig(Settings):
     enough_points: Count = 0
     """End the search as soon as a route has this many points. 0 means never."""
     trip_steps: Annotated[int, Range(2 * SURVIVAL, 4096)] = 64
-    """Random steps from a restored cell, unless a life is lost first."""
+    """Random steps from a restored cell, unless a life is lost first. One trip in 16 is four times as long."""
     keep_action: Fraction = 0.85
     """Chance that a random step repeats the action before it."""
-    shorten_passes: Count = 1
-    """Passes along the route in search of short cuts. Each takes a few hundred steps for each of the route's."""
+    shorten_steps: Count = 500_000
+    """The most steps to spend on short cuts. About 250 for each waypoint are enough. 0 keeps the route as found."""
 
     attempt_steps: PositiveCount = 128
     """A practice attempt is cut off after this many steps."""
     patience: PositiveCount = 50
-    """An attempt has failed after this many steps without progress."""
+    """An attempt has failed after this many steps without progress, beyond any that the route waits there."""
     progress_reward: Positive = 0.05
     """Paid for each waypoint passed. The route has one about every step."""
     points_reward: NonNegative = 0.5
@@ -39,10 +38,3 @@ class RouteConfig(Settings):
     """Share of attempts that start in a state that the policy reached itself, not in the route's."""
     recovery: Fraction = 0.15
     """Chance that the attempt after a lost life goes on from there."""
-
-
-def privileges(config: Mapping[str, Any]) -> str:
-    """What a run's training used that other agents' does not, to be said beside its scores. Empty if nothing."""
-    if "search_steps" not in config:
-        return ""
-    return f"used emulator restores{' and RAM' * (config.get('cells') == 'ram')}; its steps include the search's"

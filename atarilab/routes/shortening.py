@@ -29,7 +29,7 @@ def _costs(last_action: int, actions: bytes) -> np.ndarray:
 
 
 class Shortener:
-    """One pass. It has the interface of `Archive`. It starts from the route's own ways, so it never loses the end."""
+    """It has the interface of `Archive`. It starts from the route's own ways, so it never loses the end."""
 
     grain = course.GRAIN
 
@@ -41,11 +41,12 @@ class Shortener:
             _Way(costs[i], (branch, i + 1), steps[i].state, steps[i].sight.points, actions[i])
             for i in self._course.indices
         ]
-        # The first waypoint is the last visit to its spot. The way there may as well be the first.
-        self._ways[0] = _Way(costs[0], (branch, 1), steps[0].state, steps[0].sight.points, actions[0])
+        if self._course.end:  # the first waypoint is the last visit to its spot, and the first will do as well
+            self._ways[0] = _Way(costs[0], (branch, 1), steps[0].state, steps[0].sight.points, actions[0])
         self._old_costs = np.array(costs)[self._course.indices]
         self._without_loops = bytes(actions[i + 1] for i in self._course.indices[:-1])
-        self._sweep = self._waited = 0
+        self._sweep = self._waited = self._spent = 0
+        self.points = steps[-1].sight.points
         self._origins: list[tuple[int, _Way]] = []
 
     @property
@@ -88,6 +89,9 @@ class Shortener:
         self._waited += 1
         if lost <= 4 * self._waited or self._waited > _PATIENCE:
             self._sweep, self._waited = self._sweep + _STRIDE, 0
+        self._spent += sum(trip.steps for trip in trips)
+        if (due := (self._course.end + _STRIDE) * self._spent // self._config.shorten_steps) > self._sweep:
+            self._sweep, self._waited = due, 0  # the budget sets the slowest pace
 
     def best(self) -> bytes:
         """The route, never longer than it was."""
@@ -99,8 +103,9 @@ class Shortener:
 
     def state_dict(self) -> dict[str, Any]:
         ways = [tuple(way) for way in self._ways]
-        return {"ways": ways, "paths": self._paths.state_dict(), "sweep": [self._sweep, self._waited]}
+        return {"ways": ways, "paths": self._paths.state_dict(), "sweep": [self._sweep, self._waited, self._spent]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ways, (self._sweep, self._waited) = [_Way(*way) for way in state["ways"]], state["sweep"]
+        self._ways = [_Way(*way) for way in state["ways"]]
+        self._sweep, self._waited, self._spent = state["sweep"]
         self._paths.load_state_dict(state["paths"])

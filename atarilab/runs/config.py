@@ -28,6 +28,8 @@ class RunConfig(Settings):
     """Learn from rewards clipped to [-1, 1]. auto: in Atari games only. Scores are always raw."""
     init_from: str = ""
     """A checkpoint or run folder whose weights this new run starts from."""
+    init_note: Annotated[str, ADJUSTABLE] = ""
+    """Said beside the scores. --init-from sets it if those weights come from train_route.py."""
     device: Annotated[str, ADJUSTABLE] = "auto"
     """auto, cpu, cuda or cuda:N. auto is CUDA when there is a GPU."""
     max_minutes: Annotated[NonNegative, ADJUSTABLE] = 0.0
@@ -66,6 +68,12 @@ class EvaluationConfig(RunConfig):
 def imports_code(values: Mapping[str, Any]) -> list[str]:
     """The settings among `values` that name a module or a file to run."""
     return [name for name in ("env", "bonus") if ":" in str(values.get(name))]
+
+
+def privileges(values: Mapping[str, Any]) -> str:
+    """What a run's training used that other agents' does not, to be said beside its scores. Empty if nothing."""
+    own = f"used emulator restores{' and RAM' * (values.get('cells') == 'ram')}, and counts its search's steps"
+    return "; ".join(filter(None, [own * ("search_steps" in values), values.get("init_note")]))
 
 
 def find_preset(name: str, presets: Path) -> Path:

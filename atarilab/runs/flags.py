@@ -16,9 +16,11 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from atarilab.errors import UsageError, suggest
 from atarilab.runs import checkpoints, files, folder, settings
 from atarilab.runs import config as config_files
+from atarilab.worlds import games
 
 T = TypeVar("T")
 C = TypeVar("C", bound=config_files.RunConfig)
+Inherit = Callable[[checkpoints.Checkpoint], dict[str, Any]]
 
 _RUN_FLAGS_HELP = """
 
@@ -93,17 +95,28 @@ def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
     return parsed
 
 
+def _with_source(values: dict[str, Any], init_from: str, run_dir: Path | None, inherit: Inherit) -> dict[str, Any]:
+    """`values`, with the network and the privileges of the checkpoint `init_from`, and by default its Atari game."""
+    begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
+    source, _ = checkpoints.locate(begun or files.expand(init_from))
+    note = source.config.get("init_note", "")
+    if not begun and (used := config_files.privileges(source.config)):
+        note = f"began with weights of {source.step:,} steps, whose training {used}"
+    game = games.atari_game(str(source.config.get("env")))
+    return ({"env": game} if game else {}) | values | inherit(source) | ({"init_note": note} if note else {})
+
+
 def parse_trainer(
     cls: type[C],
     algorithm: str,
     presets: Path,
     argv: Sequence[str] | None,
     description: str | None,
-    inherit: Callable[[checkpoints.Checkpoint], dict[str, Any]] | None = None,
+    inherit: Inherit | None = None,
 ) -> tuple[C, Path | None]:
     """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named.
 
-    `inherit` gives the settings that the network in an --init-from checkpoint needs. They replace the defaults.
+    `inherit` gives the settings that the network in an --init-from checkpoint needs. Only flags win over them.
     """
     chosen, rest = _RunFlags().parse_known_args(argv)
     run_dir: Path | None = chosen.run_dir and files.expand(chosen.run_dir)
@@ -126,9 +139,7 @@ def parse_trainer(
     names = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
     config = parse(cls.draft(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
     if inherit and config.init_from and chosen.resume is None:
-        begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
-        source, _ = checkpoints.locate(begun or files.expand(config.init_from))
-        config = parse(cls.draft(inherit(source) | values), rest, None)
+        config = parse(cls.draft(_with_source(values, config.init_from, run_dir, inherit)), rest, None)
     if run_dir is not None:
         folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
     return config, run_dir

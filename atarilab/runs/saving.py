@@ -88,9 +88,9 @@ class Saver:
         for name, ours in self._blueprints.items():
             theirs = checkpoint.blueprints.get(name, {})
             differences = [f"{k} is {theirs.get(k)} there, {v} here" for k, v in ours.items() if theirs.get(k) != v]
-            if not differences:
+            if not differences and checkpoint.algorithm == self._algorithm:
                 self._parts[name].load_state_dict(checkpoint.parts[name])
-            elif {**theirs, "streams": 0} == {**ours, "streams": 0}:  # the values are those of other rewards
+            elif {**theirs, "streams": 0} == {**ours, "streams": 0}:  # any values in it are those of other rewards
                 fresh = {key: value for key, value in self._parts[name].state_dict().items() if "critic" in key}
                 self._parts[name].load_state_dict(checkpoint.parts[name] | fresh)
             elif name == agent:
