@@ -289,9 +289,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
             run.start_training()
             while run.active:
                 if run.due(config.log_steps, config.eval_steps):
-                    if not (student.practising and run.due(config.eval_steps or config.total_steps)) or evaluate(
-                        agent, run
-                    ):
+                    scored = student.practising and run.due(config.eval_steps or config.total_steps)
+                    if not scored or evaluate(agent, run):
                         run.log(finder.figures() | student.take_figures())
                 elif not finder.done:
                     run.advance(finder.play_round(), activity=finder.summary())
