@@ -115,10 +115,7 @@ class Config(BonusConfig, envs.EnvConfig, RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        by_step = self.policy == "cnn"
-        if self.num_envs * (self.rollout_steps if by_step else 1) % self.minibatches:
-            what = f"--num-envs {self.num_envs}" + (f" x --rollout-steps {self.rollout_steps}" if by_step else "")
-            raise UsageError(f"--minibatches {self.minibatches} does not divide {what}. Change either.")
+        minibatches.check(self.rollout_steps, self.num_envs, self.minibatches, self.policy == "gru")
 
 
 class Agent:

@@ -93,9 +93,7 @@ class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
             raise UsageError(
                 f"--search-steps and --shorten-steps take up to {finding:,}. Raise --total-steps above that."
             )
-        if self.num_envs * self.rollout_steps % self.minibatches:
-            what = f"--num-envs {self.num_envs} x --rollout-steps {self.rollout_steps}"
-            raise UsageError(f"--minibatches {self.minibatches} does not divide {what}. Change either.")
+        minibatches.check(self.rollout_steps, self.num_envs, self.minibatches, recurrent=False)
 
 
 class Agent:

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
+from atarilab.errors import UsageError
+
 _CPU_CHUNK, _CPU_RECURRENT_CHUNK, _GPU_CHUNK = 256, 1024, 8192
+
+
+def check(steps: int, num_envs: int, count: int, recurrent: bool) -> None:
+    """Refuses sizes that `plan` cannot deal out evenly."""
+    if num_envs * (1 if recurrent else steps) % count:
+        what = f"--num-envs {num_envs}" + ("" if recurrent else f" x --rollout-steps {steps}")
+        raise UsageError(f"--minibatches {count} does not divide {what}. Change either.")
 
 
 def plan(steps: int, num_envs: int, count: int, shuffle: bool, recurrent: bool) -> Tensor:

@@ -84,5 +84,5 @@ class Course:
         """The waypoint reached, given the one reached before. It never falls, and reaches the end with its points."""
         if 0 < self.waypoints[-1].points <= sight.points:
             return self.end
-        found = self.locate(sight, range(max(progress, 0), progress + _LOOK_AHEAD + 1))
+        found = self.locate(sight, range(progress, progress + _LOOK_AHEAD + 1))
         return progress if found is None else found
