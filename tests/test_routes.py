@@ -1,5 +1,6 @@
 """The parts of train_route.py: seeing the player, the archive, the course, shortening, practice and the curriculum."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -91,6 +92,43 @@ def test_a_scene_survives_moving_sprites_but_not_a_new_room():
     assert scenes.number(seen[0].scene[::-1]) == 1
 
 
+def test_an_animation_is_one_scene_but_a_like_room_that_was_not_walked_into_is_another():
+    def picture(first, last):
+        return bytes(first) + b"x" * (last - first) + bytes(100 - last)
+
+    scenes = sights.Scenes()
+    assert scenes.number(picture(0, 0)) == 0
+    assert scenes.number(picture(0, 8), walked_from=0) == 0
+    assert scenes.number(picture(0, 16), walked_from=0) == 2  # likeness is to the first picture, so it cannot drift
+    assert scenes.number(picture(50, 58)) == 3
+    (loaded := sights.Scenes()).load_state_dict(scenes.state_dict())
+    assert (loaded.number(picture(0, 9)), len(loaded)) == (0, 3)
+
+
+def test_only_leaving_by_one_side_and_coming_in_by_the_other_changes_the_column():
+    unseen = 10**6
+    bearing, columns = sights.Bearing(), []
+    for x in (150, 155, unseen, 5, 60, 150, 70, 152, 4, 153):
+        columns.append((bearing := bearing.after(at(x))).column)
+    assert columns == [0, 0, 0, 1, 1, 1, 1, 1, 2, 1]
+
+
+def test_the_columns_of_cells_are_the_rooms_of_pitfall_which_look_alike():
+    game = envs.make_env("pitfall")
+    game.reset(seed=0)
+    walker = scout.Scout(game, scout.equip(game, False, np.random.default_rng(0))[0])
+    archive = Archive(RouteConfig(), 18, walker.start, 4500)
+    search(archive, walker, 16)
+    rooms_by_column = collections.defaultdict(set)
+    for (_, _, column), _, cells in archive.state_dict()["areas"]:
+        for spot, _, _, saved, *_ in cells:
+            if spot[3] < 17:  # above ground: a tunnel skips rooms
+                walker.restore(saved)
+                rooms_by_column[column].add(game.room())
+    assert [len(found) for found in rooms_by_column.values()] == [1, 1, 1]
+    assert len(set.union(*rooms_by_column.values())) == 3
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_paths_give_back_what_was_added(seed):
     random, tree, known = np.random.default_rng(seed), paths.Paths(), {paths.ROOT: b""}
@@ -125,7 +163,7 @@ def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram)
     cells = [cell for _, _, cells in state["areas"] for cell in cells if cell[0]]
     assert len(cells) > 30
     assert archive.figures()["search/rooms"] == 1
-    for spot, length, path, saved, _ in cells[::4]:
+    for spot, length, path, saved, *_ in cells[::4]:
         end = course.replay(walker, actions := tree.actions(path))[-1]
         assert (len(actions), end.sight.spot(8)) == (length, spot)
         assert length <= 70

@@ -13,8 +13,6 @@ from atarilab.routes.sights import Sight
 GRAIN = 4
 """Pixels within which two positions are one."""
 _LOOK_AHEAD = 32  # waypoints; a glimpse of a much later stretch, as in a fall past it, is no progress
-_ACROSS = 64  # pixels in one step: the player has left by one edge, and come in by the other
-_SIMILAR = 4 * sights.SAME_SCENE  # loose, as the position and the look-ahead already say most of it
 
 
 class Step(NamedTuple):
@@ -32,7 +30,8 @@ def replay(scout: Scout, actions: bytes) -> list[Step]:
 
 
 def _is_similar(one: Sight, other: Sight) -> bool:
-    return bool(sights.differences(np.frombuffer(one.scene, np.uint8)[None], other.scene)[0] <= _SIMILAR)
+    """Loosely, as the position and the look-ahead already say most of it."""
+    return bool(sights.differences(np.frombuffer(one.scene, np.uint8)[None], other.scene)[0] <= sights.SIMILAR)
 
 
 def _last_visits(route: Sequence[Sight]) -> list[int]:
@@ -42,7 +41,7 @@ def _last_visits(route: Sequence[Sight]) -> list[int]:
     for index, sight in enumerate(route):
         if sight.has_position:
             move, seen = np.subtract((sight.x, sight.y), seen or (sight.x, sight.y)), (sight.x, sight.y)
-            screens += np.sign(move) * (abs(move) > _ACROSS)
+            screens += np.sign(move) * (abs(move) > sights.ACROSS)
         cells.append((*screens.tolist(), *sight.spot(GRAIN)))
         visits[cells[-1]].append(index)
     return [

@@ -7,7 +7,7 @@ import numpy as np
 import zstandard
 
 from atarilab.routes import avatar, sights
-from atarilab.routes.sights import Sight
+from atarilab.routes.sights import Bearing, Sight
 
 SURVIVAL = 8
 """A state counts only if the player outlived it by this many steps. One in mid-fall would be a trap."""
@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     state: bytes
     points: int
     actions: bytes
+    bearing: Bearing = Bearing()
 
 
 class Find(NamedTuple):
@@ -38,6 +39,7 @@ class Find(NamedTuple):
     steps: int
     sight: Sight
     state: bytes
+    bearing: Bearing
 
 
 class Trip(NamedTuple):
@@ -105,10 +107,12 @@ class Scout:
         trips = []
         for plan in plans:
             finds: dict[tuple[int, ...], Find] = {}
-            steps = 0
+            steps, bearing = 0, plan.bearing
             for steps, sight in enumerate(self.walk(plan), 1):
-                if steps <= len(plan.actions) - SURVIVAL and (spot := sight.spot(grain)) not in finds:
-                    finds[spot] = Find(steps, sight, self.save())
+                bearing = bearing.after(sight)
+                spot = bearing.column, *sight.spot(grain)
+                if steps <= len(plan.actions) - SURVIVAL and spot not in finds:
+                    finds[spot] = Find(steps, sight, self.save(), bearing)
             safe = [find for find in finds.values() if find.steps <= steps - SURVIVAL]
             trips.append(Trip(min(steps + 1, len(plan.actions)), safe))
         return trips

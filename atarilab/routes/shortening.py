@@ -79,7 +79,7 @@ class Shortener:
         """Takes the outcome of the last `plan`. The sweep moves on once most of its gain has been carried ahead."""
         for (progress, way), plan, trip in zip(self._origins, plans, trips, strict=True):
             costs, branch = (way.cost + _costs(way.last_action, plan.actions)).tolist(), None
-            for steps, sight, state in trip.finds:
+            for steps, sight, state, _ in trip.finds:
                 before, progress = progress, self._course.advance(progress, sight)
                 if progress > before and (cost := costs[steps - 1]) < self._ways[progress].cost:
                     branch = self._paths.branch(way.path, plan.actions) if branch is None else branch

@@ -12,7 +12,13 @@ from atarilab.worlds import rooms
 
 SAME_SCENE = 0.03
 """Two pictures are one scene if no larger share of them differs. A few moving sprites change about 1%."""
-_MOST_SCENES = 1024  # a scrolling game has no end of them
+SIMILAR = 4 * SAME_SCENE
+"""The most that a room differs from itself, as its lava flows or its walls flash."""
+ACROSS = 64
+"""Pixels. A player that moves further in one step has not walked there."""
+_EDGE_TO_EDGE = 112  # pixels. The spare lives, which can be taken for the player, are nearer than this to either edge
+_COLUMNS = 32  # or a screen that wraps around would be new for ever
+_MOST_PICTURES = 1024  # a scrolling game has no end of them
 _COARSE_SIZE, _COARSE_SHADE = (10, 10), 32
 _FAR = 1024  # further apart than any two positions
 
@@ -41,6 +47,22 @@ class Sight(NamedTuple):
         return self.points, self.items, self.x // grain, self.y // grain
 
 
+class Bearing(NamedTuple):
+    """Dead reckoning, which tells apart the rooms of a row that look alike."""
+
+    column: int = 0
+    """Screens to the right of the start."""
+    x: int | None = None
+    """Where the player was last seen."""
+
+    def after(self, sight: Sight) -> "Bearing":
+        """One step later."""
+        if not sight.has_position:
+            return self
+        move = 0 if self.x is None else sight.x - self.x
+        return Bearing((self.column + (move < -_EDGE_TO_EDGE) - (move > _EDGE_TO_EDGE)) % _COLUMNS, sight.x)
+
+
 def see_ram(game: Any, points: int) -> Sight:
     """For Montezuma's Revenge."""
     level, room, x, y, inventory = rooms.whereabouts(game.ale)
@@ -62,25 +84,31 @@ def differences(scenes: np.ndarray, scene: bytes) -> np.ndarray:
 
 
 class Scenes:
-    """Numbers the scenes as they are met."""
+    """Numbers the scenes as they are met. A scene can have several pictures, and has the number of its first."""
 
     def __init__(self) -> None:
         self._known = np.empty((0, 0), np.uint8)
+        self._numbers: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._known)
+        return len(set(self._numbers))
 
-    def number(self, scene: bytes) -> int:
-        """That of the nearest known scene, or a new one."""
-        if len(self):
+    def number(self, scene: bytes, walked_from: int | None = None) -> int:
+        """That of the nearest known picture. An unknown one is new, unless it is like the scene `walked_from`."""
+        number = len(self._numbers)
+        if number:
             apart = differences(self._known, scene)
-            if apart[nearest := int(apart.argmin())] <= SAME_SCENE or len(self) == _MOST_SCENES:
-                return nearest
+            if apart[nearest := int(apart.argmin())] <= SAME_SCENE or number == _MOST_PICTURES:
+                return self._numbers[nearest]
+            if walked_from is not None and apart[walked_from] <= SIMILAR:
+                number = walked_from
         self._known = np.frombuffer(self._known.tobytes() + scene, np.uint8).reshape(-1, len(scene))
-        return len(self) - 1
+        self._numbers.append(number)
+        return number
 
     def state_dict(self) -> dict[str, Any]:
-        return {"known": [row.tobytes() for row in self._known]}
+        return {"known": [row.tobytes() for row in self._known], "numbers": list(self._numbers)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._known = np.array([np.frombuffer(row, np.uint8) for row in state["known"]])
+        self._numbers = list(state["numbers"])
