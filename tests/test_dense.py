@@ -1,4 +1,4 @@
-"""oneDNN's dense products give the numbers of torch's own."""
+"""The fast dense products give the numbers of torch's own."""
 
 import pytest
 import torch
@@ -9,10 +9,11 @@ from atarilab.learning import dense
 pytestmark = pytest.mark.skipif(not dense.AVAILABLE, reason="needs oneDNN")
 
 
-@pytest.mark.parametrize("shape", [(32, 600), (7, 9, 600), (33, 1, 600)])
+@pytest.mark.parametrize("shape", [(32, 600), (7, 5, 600), (33, 1, 600)])
 @pytest.mark.parametrize("with_bias", [True, False])
-def test_outputs_and_gradients(shape, with_bias, monkeypatch):
-    monkeypatch.setattr(dense, "use_onednn", True)
+@pytest.mark.parametrize("way", ["OneDnn", "Transposed"])
+def test_outputs_and_gradients(shape, with_bias, way, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", way == "OneDnn")
     leaves = [torch.randn(size, requires_grad=True) for size in [shape, (200, 700), (200,)][: 2 + with_bias]]
     results = []
     for function, dtype in ((dense.linear, torch.float32), (F.linear, torch.float64)):
@@ -20,7 +21,7 @@ def test_outputs_and_gradients(shape, with_bias, monkeypatch):
         output = function(x, weight[:, 100:], *bias)  # a slice, as in the GRU
         weights = torch.arange(output.numel()).view_as(output).cos()
         results.append([output.float(), *torch.autograd.grad((output * weights).sum(), leaves)])
-    assert "OneDnn" in dense.linear(leaves[0].flatten(0, -2), leaves[1][:, 100:]).grad_fn.name()
+    assert way in dense.linear(leaves[0].flatten(0, -2), leaves[1][:, 100:]).grad_fn.name()
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() <= 1e-5 * expected.norm()
 

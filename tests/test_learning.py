@@ -132,5 +132,14 @@ def test_gradient_clipping():
     assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
 
 
+def test_the_gradient_s_norm_is_that_of_float64_for_large_and_channels_last_weights():
+    weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(512, 3136), (8, 4, 3, 3), (), (5,)]]
+    for weight in weights[:-1]:  # the last has no gradient
+        weight.grad = torch.randn_like(weight)
+    weights[1].grad = 300 * weights[1].grad.contiguous(memory_format=torch.channels_last)
+    expected = sum(weight.grad.double().square().sum() for weight in weights[:-1]).sqrt()
+    assert optimisers.clip_gradients(weights, 0).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_linear_schedule():
     assert [schedules.linear(1, 0.5, step, 10) for step in (-3, 0, 5, 10, 99)] == [1, 1, 0.75, 0.5, 0.5]

@@ -85,10 +85,16 @@ def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr
 
 
+def _norm_on_cpu(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """By dot products, which use every thread, as torch's norm does not."""
+    return torch.stack([(flat := tensor.reshape(-1)).dot(flat) for tensor in tensors]).sum().sqrt()
+
+
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> torch.Tensor:
     """Scales the gradients down to `max_norm` (0: no limit), and returns their norm from before."""
     parameters = list(parameters)
-    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = _norm_on_cpu(gradients) if gradients[0].is_cpu else nn.utils.get_total_norm(gradients)
     if max_norm and not (norm.is_cpu and norm <= max_norm):  # looking costs a GPU a wait, and saves a CPU a pass
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
