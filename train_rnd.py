@@ -305,11 +305,9 @@ def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, value_targets: 
     value_errors = (output.values - value_targets).square().sum((0, 1))  # [K]
     return {
         "loss/total": ppo.loss.sum() + config.value_weight * value_errors.sum() - config.entropy_weight * entropy,
-        "loss/policy": ppo.loss.sum(),
         **{f"loss/value_{name}": value_errors[k] for k, name in enumerate(agent.streams)},
         "policy/entropy": entropy,
-        "policy/kl": ppo.kl.sum(),
-        "policy/clip_fraction": ppo.clipped.sum(),
+        **ppo.sums(),
     }
 
 

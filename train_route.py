@@ -250,11 +250,9 @@ def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, targets: Tensor
     entropy, value_error = output.distribution.entropy().sum(), (output.values[..., 0] - targets).square().sum()
     return {
         "loss/total": ppo.loss.sum() + config.value_weight * value_error - left * config.entropy_weight * entropy,
-        "loss/policy": ppo.loss.sum(),
         "loss/value_ext": value_error,
         "policy/entropy": entropy,
-        "policy/kl": ppo.kl.sum(),
-        "policy/clip_fraction": ppo.clipped.sum(),
+        **ppo.sums(),
     }
 
 

@@ -34,10 +34,8 @@ class Band(NamedTuple):
 def _settings(run: Record) -> dict[str, Any]:
     """Those that make it one experiment and not another."""
     ignored = {"env", "seed", *run.description.get("adjustable", EvaluationConfig.adjustable())}
-    if (
-        run.config.get("lr_decay") or run.config.get("prioritised") or run.algorithm == "route"
-    ):  # a schedule ends at the budget
-        ignored.discard("total_steps")
+    if run.config.get("lr_decay") or run.config.get("prioritised") or run.follows_route:
+        ignored.discard("total_steps")  # a schedule ends there
     return {name: value for name, value in run.config.items() if name not in ignored}
 
 

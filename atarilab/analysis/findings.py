@@ -59,7 +59,7 @@ def usual_patience(run: Record) -> int:
     """How long a healthy run can show nothing."""
     if not run.is_atari:
         return int(run.config["total_steps"]) // 4
-    if run.algorithm == "route":
+    if run.follows_route:
         return int(run.config["search_steps"]) + _PATIENCE["route"]
     return _HARD_PATIENCE if run.env in _HARD_GAMES else _PATIENCE.get(run.algorithm, _HARD_PATIENCE)
 
@@ -136,7 +136,7 @@ def _bonus_swamps(case: Case) -> Finding | None:
 def _no_new_room(case: Case) -> Finding | None:
     if not case.atlas.first_visits or (len(case.atlas.first_visits) >= 24 and case.run.env == "montezuma_revenge"):
         return None
-    if case.run.algorithm == "route":  # it is not looking for any
+    if case.run.follows_route:  # it is not looking for any
         return None
     room, step = max(case.atlas.first_visits.items(), key=lambda pair: pair[1])
     if case.run.step - step < case.patience:

@@ -94,9 +94,14 @@ class Record:
         lives = f"life loss {'not ' * (not life_loss)}terminal"
         return f"sticky {sticky:g}, no-ops {noops}, {skip} frames a step, {lives}, {limit}"
 
+    @property
+    def follows_route(self) -> bool:
+        """Whether it searches first, and then learns what it found without exploring."""
+        return self.algorithm == "route"
+
     def window(self, usual: int = metrics.SCORE_WINDOW) -> int:
         """The games in a running mean. A route run's are all evaluations, and each of those stands alone."""
-        return int(self.config["eval_games"]) if self.algorithm == "route" else usual
+        return int(self.config["eval_games"]) if self.follows_route else usual
 
     @property
     def frames_per_step(self) -> int:

@@ -15,6 +15,10 @@ class PpoTerms(NamedTuple):
     clipped: Tensor
     """1 where the probability ratio is outside the clip range."""
 
+    def sums(self) -> dict[str, Tensor]:
+        """Under their names in the logs."""
+        return {"loss/policy": self.loss.sum(), "policy/kl": self.kl.sum(), "policy/clip_fraction": self.clipped.sum()}
+
 
 def ppo(new_log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float) -> PpoTerms:
     """The clipped surrogate objective of Schulman et al. (2017), negated."""
