@@ -99,10 +99,11 @@ def test_an_animation_is_one_scene_but_a_like_room_that_was_not_walked_into_is_a
     scenes = sights.Scenes()
     assert scenes.number(picture(0, 0)) == 0
     assert scenes.number(picture(0, 8), walked_from=0) == 0
-    assert scenes.number(picture(0, 16), walked_from=0) == 2  # likeness is to the first picture, so it cannot drift
+    assert scenes.number(picture(0, 24), walked_from=0) == 2  # likeness is to the first picture, so it cannot drift
     assert scenes.number(picture(50, 58)) == 3
     (loaded := sights.Scenes()).load_state_dict(scenes.state_dict())
     assert (loaded.number(picture(0, 9)), len(loaded)) == (0, 3)
+    assert loaded.number(picture(0, 0), walked_from=3) == loaded.number(picture(50, 58)) == 0
 
 
 def test_only_leaving_by_one_side_and_coming_in_by_the_other_changes_the_column():
@@ -170,6 +171,19 @@ def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram)
         ram_after_replay = walker.game.ale.getRAM()
         walker.restore(saved)
         assert (walker.game.ale.getRAM() == ram_after_replay).all()
+
+
+def test_half_of_the_trips_start_at_an_obstacle_and_some_wait_first():
+    archive, random = Archive(RouteConfig(), 18, b"start", 4500), np.random.default_rng(0)
+    (plan,) = archive.plan(1, random)
+    corridors = [(b"a", range(0, 160, 8)), (b"b", range(152, 71, -8))]  # something stops the player in the second
+    seen = [at(x, 100 * (scene == b"b"), scene=scene) for scene, xs in corridors for x in xs]
+    finds = [scout.Find(n, s, b"%s %d" % (s.scene, s.x), sights.Bearing(0, s.x)) for n, s in enumerate(seen, 1)]
+    archive.absorb([plan], [scout.Trip(64, finds)])
+    plans = archive.plan(400, random)
+    assert {plan.state for plan in plans[:200]} == {b"b 72", b"b 80", b"b 88"}
+    assert len({plan.state for plan in plans[200:]}) > 25
+    assert np.mean([plan.actions.startswith(bytes(16)) for plan in plans]) == pytest.approx(0.2, abs=0.06)
 
 
 def test_a_replayed_route_shows_what_a_game_without_sticky_actions_shows():

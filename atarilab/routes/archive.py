@@ -13,7 +13,19 @@ from atarilab.routes.sights import ACROSS, Bearing, Scenes
 
 _NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
 _LONG_TRIP, _LONG_SHARE = 4, 1 / 16  # or a game that freezes for a tune could never be got past
-_CELL_CREDIT, _PLACE_CREDIT = 1, 8  # trips that an area earns by a new cell, and by one where the player has never been
+_LONGEST_PAUSE, _PAUSE_SHARE = 32, 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
+_LEAST_CELLS = 4  # an area with fewer is likely a passing flash
+_SIDE = 16  # pixels from an end that count as at it
+_AFTER_CELL, _AFTER_PLACE = 0.85, 0.5  # what a new cell leaves of idleness, and one where the player has never been
+
+
+_Key = tuple[int, int, int]  # of an area: points, scene and column
+_Pick = tuple[_Key, tuple[int, ...], int | None]  # a cell's area and spot, and the end that it was picked for
+
+
+def _place(key: _Key, spot: tuple[int, ...]) -> tuple[int, ...]:
+    """Where a cell is, whatever its points and inventory."""
+    return *key[1:], *spot[2:]
 
 
 class _Cell:
@@ -26,17 +38,28 @@ class _Cell:
 class _Origin(NamedTuple):
     length: int
     path: tuple[int, int]
-    scene: int
+    area: _Key
     spot: tuple[int, ...]
+    side: int | None
 
 
 class _Area:
     """The cells of one scene, in one column of screens, at one number of points."""
 
-    def __init__(self, idle: int = 0) -> None:
+    def __init__(self) -> None:
         self.cells: dict[tuple[int, ...], _Cell] = {}
-        self.idle = idle
-        """Trips from it, less a credit for each new cell."""
+        self.idle = 0.0
+        """Steps spent from it, in whole trips, and cut by each new cell. A deadly place is cheap to try."""
+        self.ends: list[int] = []
+        """The leftmost and the rightmost cell's x."""
+        self.stuck = [0.0, 0.0]
+        """The same as `idle`, from each end since it last moved."""
+
+    def stretch(self, x: int) -> None:
+        """Takes a new cell's x."""
+        before = self.ends or [x, x]
+        self.ends = [min(before[0], x), max(before[1], x)]
+        self.stuck = [stuck * (old == new) for stuck, old, new in zip(self.stuck, before, self.ends, strict=True)]
 
 
 class Archive:
@@ -45,9 +68,9 @@ class Archive:
     def __init__(self, config: RouteConfig, num_actions: int, start: bytes, longest: float) -> None:
         self._config, self._num_actions, self._longest = config, num_actions, longest
         self._scenes, self._paths = Scenes(), paths.Paths()
-        self._areas: dict[tuple[int, int, int], _Area] = collections.defaultdict(_Area)
+        self._areas: dict[_Key, _Area] = collections.defaultdict(_Area)
         self._areas[0, _NO_SCENE, 0].cells[0, 0, 0, 0] = _Cell(0, paths.ROOT, start, None)
-        self._places: collections.Counter[tuple[int, ...]] = collections.Counter()  # visits, with any points
+        self._places: collections.Counter[tuple[int, ...]] = collections.Counter()  # visits
         self._rooms: set[int] = set()
         self._origins: list[_Origin] = []
         self.grain = config.cell_size
@@ -58,45 +81,76 @@ class Archive:
         return max(points for points, _, _ in self._areas)
 
     def plan(self, count: int, random: np.random.Generator) -> list[Plan]:
-        """Picks an area, then a rarely visited cell in it, and then random actions."""
-        config, keys, plans, self._origins = self._config, list(self._areas), [], []
+        """Random actions from `count` cells. Up to half of them are at obstacles."""
+        picks = self._at_obstacles(count // 2, random)
+        picks += self._in_fruitful_areas(count - len(picks), random)
+        plans, self._origins = [], []
+        for key, spot, side in picks:
+            cell = self._areas[key].cells[spot]
+            cell.visits += 1
+            self._origins.append(_Origin(cell.length, cell.path, key, spot, side))
+            plans.append(Plan(cell.state, key[0], self._actions(random), Bearing(key[2], cell.x)))
+        return plans
+
+    def _at_obstacles(self, count: int, random: np.random.Generator) -> list[_Pick]:
+        """Cells at an end of an area that stops short of the screen's side, the more so if that end has just moved."""
+        areas = {key: area for key, area in self._areas.items() if area.ends and len(area.cells) >= _LEAST_CELLS}
+        if not areas:
+            return []
+        keys, ends = list(areas), np.array([area.ends for area in areas.values()])
+        gaps = abs(ends - [ends.min(), ends.max()])
+        ranks = np.unique([-points for points, _, _ in keys], return_inverse=True)[1][:, None]
+        stuck = np.array([area.stuck for area in areas.values()])
+        weights = (gaps * (gaps * self.grain > _SIDE) / ((1 + ranks) * (16 + stuck) ** 2)).ravel()
+        picks = []
+        for index in random.choice(len(weights), count, p=weights / weights.sum()).tolist() if weights.any() else ():
+            key, side = keys[index // 2], index % 2
+            near = [spot for spot in areas[key].cells if abs(spot[2] - ends.flat[index]) * self.grain <= _SIDE]
+            picks.append((key, near[random.integers(len(near))], side))
+        return picks
+
+    def _in_fruitful_areas(self, count: int, random: np.random.Generator) -> list[_Pick]:
+        """Areas that still give new cells, the more so with many points or on a new screen, and there a rare cell."""
+        keys, picks = list(self._areas), []
         points, scenes, _ = (table := np.array(keys)).T
         idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
         ranks = np.unique(-points, return_inverse=True)[1]
         screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1]
         idle_on_screen = np.bincount(screens, idle)[screens]
-        # Effort goes where it still finds something, the more so with many points or on a screen that is itself new.
         weights = sizes / ((1 + ranks) ** 1.5 * (16 + idle) ** 2 * (64 + idle_on_screen))
         weights[scenes == _NO_SCENE] = len(keys) == 1
         for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
             if times:
-                area = self._areas[key]
-                area.idle += times
-                cells = list(area.cells.items())
-                visits = np.array([(cell.visits, self._places[*key[1:], *spot[2:]]) for spot, cell in cells])
+                cells, spots = self._areas[key].cells, list(self._areas[key].cells)
+                visits = np.array([(cells[spot].visits, self._places[_place(key, spot)]) for spot in spots])
                 rarity = ((1 + visits) ** [-1.25, -0.5]).prod(1)
-                for index in random.choice(len(cells), times, p=rarity / rarity.sum()):
-                    spot, cell = cells[index]
-                    cell.visits += 1
-                    self._origins.append(_Origin(cell.length, cell.path, key[1], spot))
-                    steps = config.trip_steps * (_LONG_TRIP if random.random() < _LONG_SHARE else 1)
-                    actions = paths.random_actions(random, steps, self._num_actions, config.keep_action)
-                    plans.append(Plan(cell.state, key[0], actions, Bearing(key[2], cell.x)))
-        return plans
+                picks += [(key, spots[i], None) for i in random.choice(len(spots), times, p=rarity / rarity.sum())]
+        return picks
+
+    def _actions(self, random: np.random.Generator) -> bytes:
+        pause = random.integers(_LONGEST_PAUSE + 1) if random.random() < _PAUSE_SHARE else 0
+        steps = self._config.trip_steps * (_LONG_TRIP if random.random() < _LONG_SHARE else 1)
+        return bytes(int(pause)) + paths.random_actions(random, steps, self._num_actions, self._config.keep_action)
 
     def absorb(self, plans: Sequence[Plan], trips: Sequence[Trip]) -> None:
         """Takes the outcome of the last `plan`."""
-        for (length, path, scene, spot), plan, trip in zip(self._origins, plans, trips, strict=True):
-            branch = None
+        for (length, path, key, spot, side), plan, trip in zip(self._origins, plans, trips, strict=True):
+            if side is None:
+                self._areas[key].idle += trip.steps / self._config.trip_steps
+            else:
+                self._areas[key].stuck[side] += trip.steps / self._config.trip_steps
+            scene, branch = key[1], None
             for steps, sight, state, (column, x) in trip.finds:
                 if length + steps > self._longest:
                     break
                 before, spot = spot, sight.spot(self.grain)
                 walked = (abs(spot[2] - before[2]) + abs(spot[3] - before[3])) * self.grain <= ACROSS
                 scene = self._scenes.number(sight.scene, scene if walked and scene != _NO_SCENE else None)
-                area, place = self._areas[sight.points, scene, column], (scene, column, *spot[2:])
+                area, place = self._areas[key := (sight.points, scene, column)], _place(key, spot)
                 if (cell := area.cells.get(spot)) is None:
-                    area.idle = max(area.idle - (_CELL_CREDIT if self._places[place] else _PLACE_CREDIT), 0)
+                    area.idle *= _AFTER_CELL if self._places[place] else _AFTER_PLACE
+                    if sight.has_position:
+                        area.stretch(spot[2])
                 if cell is None or length + steps < cell.length:
                     branch = self._paths.branch(path, plan.actions) if branch is None else branch
                     visits = cell.visits if cell else 0
@@ -120,7 +174,11 @@ class Archive:
 
     def state_dict(self) -> dict[str, Any]:
         areas = [
-            (key, area.idle, [(spot, c.length, c.path, c.state, c.x, c.visits) for spot, c in area.cells.items()])
+            (
+                key,
+                (area.idle, list(area.ends), list(area.stuck)),
+                [(spot, c.length, c.path, c.state, c.x, c.visits) for spot, c in area.cells.items()],
+            )
             for key, area in self._areas.items()
         ]
         shared = {"scenes": self._scenes.state_dict(), "paths": self._paths.state_dict()}
@@ -128,9 +186,10 @@ class Archive:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._areas.clear()
-        for key, idle, cells in state["areas"]:
-            self._areas[key] = _Area(idle)
-            self._areas[key].cells = {spot: _Cell(*rest) for spot, *rest in cells}
+        for key, (idle, ends, stuck), cells in state["areas"]:
+            area = self._areas[key]
+            area.idle, area.ends, area.stuck = idle, list(ends), list(stuck)
+            area.cells = {spot: _Cell(*rest) for spot, *rest in cells}
         self._places, self._rooms = collections.Counter(state["places"]), set(state["rooms"])
         self._scenes.load_state_dict(state["scenes"])
         self._paths.load_state_dict(state["paths"])

@@ -12,7 +12,7 @@ from atarilab.worlds import rooms
 
 SAME_SCENE = 0.03
 """Two pictures are one scene if no larger share of them differs. A few moving sprites change about 1%."""
-SIMILAR = 4 * SAME_SCENE
+SIMILAR = 0.2
 """The most that a room differs from itself, as its lava flows or its walls flash."""
 ACROSS = 64
 """Pixels. A player that moves further in one step has not walked there."""
@@ -94,17 +94,16 @@ class Scenes:
         return len(set(self._numbers))
 
     def number(self, scene: bytes, walked_from: int | None = None) -> int:
-        """That of the nearest known picture. An unknown one is new, unless it is like the scene `walked_from`."""
-        number = len(self._numbers)
-        if number:
-            apart = differences(self._known, scene)
-            if apart[nearest := int(apart.argmin())] <= SAME_SCENE or number == _MOST_PICTURES:
-                return self._numbers[nearest]
-            if walked_from is not None and apart[walked_from] <= SIMILAR:
-                number = walked_from
-        self._known = np.frombuffer(self._known.tobytes() + scene, np.uint8).reshape(-1, len(scene))
-        self._numbers.append(number)
-        return number
+        """That of the nearest known picture, or a new one. A scene is joined to a like one that it is `walked_from`."""
+        apart = differences(self._known, scene) if self._numbers else np.ones(1)
+        if apart[index := int(apart.argmin())] > SAME_SCENE and len(self._numbers) < _MOST_PICTURES:
+            self._known = np.frombuffer(self._known.tobytes() + scene, np.uint8).reshape(-1, len(scene))
+            self._numbers.append(index := len(self._numbers))
+        if walked_from is not None and (other := self._numbers[walked_from]) != self._numbers[index]:
+            first, second = sorted([other, self._numbers[index]])
+            if differences(self._known[first, None], self._known[second].tobytes())[0] <= SIMILAR:
+                self._numbers = [first if number == second else number for number in self._numbers]
+        return self._numbers[index]
 
     def state_dict(self) -> dict[str, Any]:
         return {"known": [row.tobytes() for row in self._known], "numbers": list(self._numbers)}
