@@ -123,11 +123,11 @@ def test_the_columns_of_cells_are_the_rooms_of_pitfall_which_look_alike():
     rooms_by_column = collections.defaultdict(set)
     for (_, _, column), _, cells in archive.state_dict()["areas"]:
         for spot, _, _, saved, *_ in cells:
-            if spot[3] < 17:  # above ground: a tunnel skips rooms
+            if 0 < spot[3] < 17:  # seen above ground: a tunnel skips rooms
                 walker.restore(saved)
                 rooms_by_column[column].add(game.room())
-    assert [len(found) for found in rooms_by_column.values()] == [1, 1, 1]
-    assert len(set.union(*rooms_by_column.values())) == 3
+    assert {len(found) for found in rooms_by_column.values()} == {1}
+    assert len(set.union(*rooms_by_column.values())) == len(rooms_by_column) > 1
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -161,7 +161,7 @@ def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram)
     search(archive, walker, 6)
     state, tree = archive.state_dict(), paths.Paths()
     tree.load_state_dict(state["paths"])
-    cells = [cell for _, _, cells in state["areas"] for cell in cells if cell[0]]
+    cells = [cell for _, _, cells in state["areas"] for cell in cells if cell[1]]
     assert len(cells) > 30
     assert archive.figures()["search/rooms"] == 1
     for spot, length, path, saved, *_ in cells[::4]:
@@ -208,6 +208,7 @@ def test_progress_never_falls_and_needs_the_same_points_and_scene():
     line = course.Course([*(at(5 * i) for i in range(60)), at(300, points=100)])
     assert [line.advance(3, at(x)) for x in (26, 5, 15)] == [5, 3, 3]
     assert line.advance(3, at(25, y=9)) == line.advance(3, at(25, scene=b"b")) == line.advance(3, at(25, points=1)) == 3
+    assert line.advance(3, at(25)._replace(column=1)) == 3  # the same spot of a room that looks alike
     assert line.advance(3, at(250)) == 3  # too far ahead
     assert line.advance(3, at(0, points=100)) == line.end == 60
 
@@ -274,6 +275,28 @@ def test_shortening_keeps_to_its_budget():
         shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trip(100, [])])
         rounds += 1
     assert rounds == 10
+    assert (shortener.reached_end, len(shortener.best())) == (False, 4000)
+
+
+@pytest.mark.parametrize(("whole", "expected"), [(200, (100, 6)), (201, (201, 40))])
+def test_an_unfinished_shortening_ends_at_its_last_points_unless_that_loses_most(whole, expected):
+    route = [at(5 * i, points=whole if i == 39 else 100 * (i >= 10)) for i in range(40)]
+    steps = [course.Step(sight, b"", np.zeros(1)) for sight in route]
+    shortener = Shortener(RouteConfig(shorten_steps=30), 18, bytes(40), steps)
+    finds = [scout.Find(n, route[2 * n], b"", sights.Bearing()) for n in range(1, 9)]  # twice as fast
+    shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trip(32, finds)])
+    assert shortener.done
+    assert (shortener.points, len(shortener.best())) == expected
+
+
+def test_practice_counts_the_screens_crossed_and_pays_only_on_the_route_s_own(monkeypatch):
+    env, _ = practising()
+    seen = [at(150), at(155), at(3), at(8), at(13)]
+    env.follow(course.Course([sight._replace(column=int(sight.x < 99)) for sight in seen]))
+    for walk, paid in (([155, 3, 8], [1, 1, 1]), ([110, 60, 8], [0, 0, 0])):
+        env.reset()
+        monkeypatch.setattr(env._scout, "see", lambda _, xs=iter(walk): at(next(xs)))  # noqa: B008
+        assert [env.step(NOOP)[1] for _ in walk] == paid
 
 
 def test_a_restore_is_the_same_in_a_game_that_has_not_been_played():

@@ -13,7 +13,7 @@ from atarilab.routes.sights import ACROSS, Bearing, Scenes
 
 _NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
 _LONG_TRIP, _LONG_SHARE = 4, 1 / 16  # or a game that freezes for a tune could never be got past
-_LONGEST_PAUSE, _PAUSE_SHARE = 32, 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
+_PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
 _AFTER_CELL, _AFTER_PLACE = 0.85, 0.5  # what a new cell leaves of idleness, and one where the player has never been
@@ -111,7 +111,7 @@ class Archive:
 
     def _in_fruitful_areas(self, count: int, random: np.random.Generator) -> list[_Pick]:
         """Areas that still give new cells, the more so with many points or on a new screen, and there a rare cell."""
-        keys, picks = list(self._areas), []
+        keys, picks = list(self._areas), list[_Pick]()
         points, scenes, _ = (table := np.array(keys)).T
         idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
         ranks = np.unique(-points, return_inverse=True)[1]
@@ -128,7 +128,7 @@ class Archive:
         return picks
 
     def _actions(self, random: np.random.Generator) -> bytes:
-        pause = random.integers(_LONGEST_PAUSE + 1) if random.random() < _PAUSE_SHARE else 0
+        pause = random.integers(paths.LONGEST_PAUSE + 1) if random.random() < _PAUSE_SHARE else 0
         steps = self._config.trip_steps * (_LONG_TRIP if random.random() < _LONG_SHARE else 1)
         return bytes(int(pause)) + paths.random_actions(random, steps, self._num_actions, self._config.keep_action)
 

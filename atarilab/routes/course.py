@@ -8,7 +8,7 @@ import numpy as np
 
 from atarilab.routes import sights
 from atarilab.routes.scout import Plan, Scout
-from atarilab.routes.sights import Sight
+from atarilab.routes.sights import Bearing, Sight
 
 GRAIN = 4
 """Pixels within which two positions are one."""
@@ -31,7 +31,8 @@ def replay(scout: Scout, actions: bytes) -> list[Step]:
 
 def _is_similar(one: Sight, other: Sight) -> bool:
     """Loosely, as the position and the look-ahead already say most of it."""
-    return bool(sights.differences(np.frombuffer(one.scene, np.uint8)[None], other.scene)[0] <= sights.SIMILAR)
+    picture = np.frombuffer(one.scene, np.uint8)[None]
+    return one.column == other.column and bool(sights.differences(picture, other.scene)[0] <= sights.SIMILAR)
 
 
 def _last_visits(route: Sequence[Sight]) -> list[int]:
@@ -68,6 +69,11 @@ class Course:
             points, items, x, y = waypoint.spot(GRAIN)
             for spot in ((points, items, x + dx, y + dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1)):
                 self._near[spot].append(number)
+
+    def bearing(self, number: int) -> Bearing:
+        """Of a state at that waypoint."""
+        waypoint = self.waypoints[number]
+        return Bearing(waypoint.column).after(waypoint)
 
     def locate(self, sight: Sight, among: range) -> int | None:
         """The nearest waypoint `among` those that `sight` is at, and the latest of equally near ones."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+LONGEST_PAUSE = 32
+"""Steps that a trip may wait for a timed obstacle: two seconds."""
 ROOT = (-1, 0)
 """The path of no actions."""
 

@@ -10,7 +10,7 @@ import zstandard
 from atarilab.routes.course import Course
 from atarilab.routes.scout import Kit, Plan, Scout, Trip
 from atarilab.routes.settings import RouteConfig
-from atarilab.routes.sights import Sight
+from atarilab.routes.sights import Bearing, Sight
 
 STAGE = 8
 """Waypoints in a stage, which is the unit of starts and of failures."""
@@ -47,6 +47,7 @@ class _Attempt:
     progress: int
     points: int
     lives: int
+    bearing: tuple[int, int | None] = (0, None)
     recovering: bool = False
     lost: bool = False
     """Its new life began somewhere else, and it has not met the route since."""
@@ -103,12 +104,14 @@ class Practice:
                 return obs, {}
         if self._obs_to_go_on_from is not None:
             obs, self._obs_to_go_on_from, before = self._obs_to_go_on_from, None, self._attempt
-            self._attempt = _Attempt(before.progress, before.progress, before.points, before.lives, recovering=True)
+            progress = before.progress
+            self._attempt = _Attempt(progress, progress, before.points, before.lives, before.bearing, recovering=True)
             return obs, {}
         self._starts.append(start := self._starts.pop(0))
         obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape).copy()
         self._scout.restore(start.emulator, start.last_action, obs)
-        self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives())
+        column, x = self._course.bearing(start.progress)
+        self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives(), (column, x))
         return obs, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -136,7 +139,10 @@ class Practice:
         """Returns the waypoints passed."""
         attempt = self._attempt
         (x, y), attempt.position = attempt.position or (sight.x, sight.y), (sight.x, sight.y)
-        attempt.lost |= attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned)
+        reborn = attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned)
+        column, last_x = attempt.bearing
+        column, last_x = Bearing(column, None if reborn else last_x).after(sight)
+        attempt.lost, attempt.bearing, sight = attempt.lost or reborn, (column, last_x), sight._replace(column=column)
         if attempt.lost and (back_at := self._course.locate(sight, range(attempt.progress + 1))) is not None:
             attempt.progress, attempt.idle, attempt.unproven, attempt.lost = back_at, 0, [], False
         before, attempt.progress = attempt.progress, self._course.advance(attempt.progress, sight)

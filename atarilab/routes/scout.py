@@ -76,6 +76,7 @@ class Scout:
         against = zstandard.ZstdCompressionDict(kit.start, zstandard.DICT_TYPE_RAWCONTENT)
         self._packer = zstandard.ZstdCompressor(dict_data=against)
         self._unpacker = zstandard.ZstdDecompressor(dict_data=against)
+        self._bearing = Bearing()
         self.start = self._packer.compress(kit.start)
 
     def see(self, points: int) -> Sight:
@@ -93,26 +94,26 @@ class Scout:
     def walk(self, plan: Plan) -> Iterator[Sight]:
         """What each step leads to. The step that loses a life, points or the game yields nothing, and is the last."""
         self.restore(plan.state)
-        ale, points = self.game.ale, plan.points
+        ale, points, self._bearing = self.game.ale, plan.points, plan.bearing
         lives = ale.lives()
         for action in plan.actions:
             reward = self.game.play(action, 0.0)
             if reward < 0 or ale.lives() < lives or ale.game_over():
                 return
             points, lives = points + int(reward), ale.lives()
-            yield self.see(points)
+            self._bearing = self._bearing.after(sight := self.see(points))
+            yield sight._replace(column=self._bearing.column)
 
     def travel(self, plans: Sequence[Plan], grain: int) -> list[Trip]:
         """Each trip's finds are the first state in every spot that it passed."""
         trips = []
         for plan in plans:
             finds: dict[tuple[int, ...], Find] = {}
-            steps, bearing = 0, plan.bearing
+            steps = 0
             for steps, sight in enumerate(self.walk(plan), 1):
-                bearing = bearing.after(sight)
-                spot = bearing.column, *sight.spot(grain)
+                spot = sight.column, *sight.spot(grain)
                 if steps <= len(plan.actions) - SURVIVAL and spot not in finds:
-                    finds[spot] = Find(steps, sight, self.save(), bearing)
+                    finds[spot] = Find(steps, sight, self.save(), self._bearing)
             safe = [find for find in finds.values() if find.steps <= steps - SURVIVAL]
             trips.append(Trip(min(steps + 1, len(plan.actions)), safe))
         return trips

@@ -24,7 +24,7 @@ class RouteConfig(Settings):
     keep_action: Fraction = 0.85
     """Chance that a random step repeats the action before it."""
     shorten_steps: Count = 500_000
-    """The most steps to spend on short cuts. About 250 for each waypoint are enough. 0 keeps the route as found."""
+    """The most steps to spend on short cuts. About 200 for each waypoint are enough. 0 keeps the route as found."""
 
     attempt_steps: PositiveCount = 128
     """A practice attempt is cut off after this many steps."""

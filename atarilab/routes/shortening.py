@@ -11,8 +11,10 @@ from atarilab.routes.settings import RouteConfig
 
 _TRIP_STEPS = 24 + SURVIVAL
 _STRIDE = 8  # waypoints that the sweep moves on by
-_PATIENCE = 12  # rounds to wait at an obstacle, before the gain so far is given up
+_FURTHEST_BACK = 24  # waypoints behind the sweep, when it is stuck
 _TURN_COST = 0.3  # in steps. Of two equally quick ways, the one with fewer changes of action is easier to learn
+_WAYPOINT_WORTH = 1.5  # in steps: a little more than one usually costs
+_RESERVE = 0.3  # the share of the budget that is kept for obstacles
 
 
 class _Way(NamedTuple):
@@ -29,83 +31,103 @@ def _costs(last_action: int, actions: bytes) -> np.ndarray:
 
 
 class Shortener:
-    """It has the interface of `Archive`. It starts from the route's own ways, so it never loses the end."""
+    """It has the interface of `Archive`.
+
+    A short cut changes the timing of all that follows, so the whole route is found again, with the old one as a guide.
+    """
 
     grain = course.GRAIN
 
     def __init__(self, config: RouteConfig, num_actions: int, actions: bytes, steps: Sequence[course.Step]) -> None:
         self._config, self._num_actions, self._actions = config, num_actions, actions
         self._course, self._paths = course.Course([step.sight for step in steps]), paths.Paths()
-        branch, costs = self._paths.branch(paths.ROOT, actions), _costs(0, actions).tolist()
-        self._ways = [
-            _Way(costs[i], (branch, i + 1), steps[i].state, steps[i].sight.points, actions[i])
-            for i in self._course.indices
-        ]
-        if self._course.end:  # the first waypoint is the last visit to its spot, and the first will do as well
-            self._ways[0] = _Way(costs[0], (branch, 1), steps[0].state, steps[0].sight.points, actions[0])
-        self._old_costs = np.array(costs)[self._course.indices]
+        first = self._paths.branch(paths.ROOT, actions[:1]), 1
+        self._ways = {0: _Way(0.0, first, steps[0].state, steps[0].sight.points, actions[0])}
         self._without_loops = bytes(actions[i + 1] for i in self._course.indices[:-1])
         self._sweep = self._waited = self._spent = 0
-        self.points = steps[-1].sight.points
         self._origins: list[tuple[int, _Way]] = []
 
     @property
     def done(self) -> bool:
-        """Whether the sweep has passed the end."""
-        return self._sweep >= self._course.end + _STRIDE
+        """Whether the sweep has passed the end, or the budget is spent."""
+        return self._sweep > self._course.end or self._spent >= self._config.shorten_steps
 
-    def _gains(self) -> np.ndarray:
-        return self._old_costs - np.array([way.cost for way in self._ways])
+    @property
+    def reached_end(self) -> bool:
+        """Whether a new way leads to the last waypoint."""
+        return self._course.end in self._ways
+
+    @property
+    def points(self) -> int:
+        """Those of `best`."""
+        return self._outcome()[1]
 
     def plan(self, count: int, random: np.random.Generator) -> list[Plan]:
-        """Trips from around the sweep. Each follows the route for a while, with or without its loops, then strays."""
-        first = max(min(self._sweep, self._course.end) - _STRIDE - 2 * self._waited, 0)
-        numbers = np.arange(first, max(min(self._sweep + _STRIDE, self._course.end), 1))
-        gains = self._gains()[numbers]
-        weights = np.exp((gains - gains.max()) / (4 + 2 * self._waited))
+        """Trips from around the sweep, mostly from the ways that are furthest ahead of time."""
+        last = min(max(self._ways), self._sweep + _STRIDE - 1, max(self._course.end - 1, 0))
+        first = self._sweep - min(_STRIDE + self._waited, _FURTHEST_BACK)
+        known = sorted(number for number in self._ways if number <= last)
+        numbers = [number for number in known if number >= first] or known[-1:]
+        leads = np.array([_WAYPOINT_WORTH * number - self._ways[number].cost for number in numbers])
+        weights = np.exp((leads - leads.max()) / (4 + 2 * self._waited))
         self._origins = [(n, self._ways[n]) for n in random.choice(numbers, count, p=weights / weights.sum()).tolist()]
-        plans = []
-        for number, way in self._origins:
-            as_found = self._actions[self._course.indices[number] + 1 :]
-            guides = as_found, self._without_loops[number:], bytes([way.last_action]) * _TRIP_STEPS
-            guide = guides[random.integers(len(guides))][: random.geometric(0.12) - 1]
-            if random.random() < 0.2:  # a long stretch, perhaps after a pause, for obstacles that need timing
-                guide = bytes(random.integers(_STRIDE)) + guides[random.integers(2)][:_TRIP_STEPS]
-            strayed = paths.random_actions(random, _TRIP_STEPS, self._num_actions, self._config.keep_action)
-            plans.append(Plan(way.state, way.points, (guide + strayed)[:_TRIP_STEPS]))
-        return plans
+        bearing = self._course.bearing
+        return [Plan(way.state, way.points, self._try(n, way, random), bearing(n)) for n, way in self._origins]
+
+    def _try(self, number: int, way: _Way, random: np.random.Generator) -> bytes:
+        """Follows the route for a while, with or without its loops, then strays."""
+        as_found = self._actions[self._course.indices[number] + 1 :]
+        guides = as_found, self._without_loops[number:], bytes([way.last_action]) * _TRIP_STEPS
+        guide, pause, length = guides[random.integers(len(guides))][: random.geometric(0.12) - 1], 0, _TRIP_STEPS
+        if random.random() < (0.6 if self._waited else 0.2):  # a long stretch, for obstacles that need timing
+            length *= 1 + (self._waited > 4)
+            guide = guides[random.integers(2)][: random.integers(_STRIDE, 2 * length)]
+            pause = int(random.integers(min(_STRIDE * (1 + self._waited), paths.LONGEST_PAUSE)))
+        strayed = paths.random_actions(random, length, self._num_actions, self._config.keep_action)
+        return bytes(pause) + (guide + strayed)[:length]
 
     def absorb(self, plans: Sequence[Plan], trips: Sequence[Trip]) -> None:
-        """Takes the outcome of the last `plan`. The sweep moves on once most of its gain has been carried ahead."""
+        """Takes the outcome of the last `plan`. The sweep moves on once a way leads beyond it."""
+        furthest = max(self._ways)
         for (progress, way), plan, trip in zip(self._origins, plans, trips, strict=True):
             costs, branch = (way.cost + _costs(way.last_action, plan.actions)).tolist(), None
             for steps, sight, state, _ in trip.finds:
-                before, progress = progress, self._course.advance(progress, sight)
-                if progress > before and (cost := costs[steps - 1]) < self._ways[progress].cost:
+                before, progress, cost = progress, self._course.advance(progress, sight), costs[steps - 1]
+                if progress > before and (progress not in self._ways or cost < self._ways[progress].cost):
                     branch = self._paths.branch(way.path, plan.actions) if branch is None else branch
                     self._ways[progress] = _Way(cost, (branch, steps), state, sight.points, plan.actions[steps - 1])
-        gains, ahead = self._gains(), min(self._sweep + _STRIDE + 1, self._course.end)
-        lost = gains[max(self._sweep - _STRIDE, 0) :].max() - gains[ahead:].max()
-        self._waited += 1
-        if lost <= 4 * self._waited or self._waited > _PATIENCE:
-            self._sweep, self._waited = self._sweep + _STRIDE, 0
         self._spent += sum(trip.steps for trip in trips)
-        if (due := (self._course.end + _STRIDE) * self._spent // self._config.shorten_steps) > self._sweep:
-            self._sweep, self._waited = due, 0  # the budget sets the slowest pace
+        reached, end = max(self._ways), self._course.end
+        self._waited = 0 if reached > furthest else self._waited + 1
+        if self.reached_end or reached >= self._sweep + _STRIDE:
+            due = int(end * self._spent / ((1 - _RESERVE) * self._config.shorten_steps))
+            self._sweep, self._waited = max(self._sweep + _STRIDE, min(due, reached)), 0
 
     def best(self) -> bytes:
         """The route, never longer than it was."""
-        return min(self._paths.actions(self._ways[-1].path), self._actions, key=len)
+        return self._outcome()[0]
+
+    def _outcome(self) -> tuple[bytes, int]:
+        """An unfinished sweep gives the way to its last points, unless that would lose over half of them."""
+        whole, ways = self._course.waypoints[-1].points, list(self._ways.values())
+        if self.reached_end:
+            way = self._ways[self._course.end]
+        else:
+            way = min(ways, key=lambda way: (-way.points, way.cost))
+            if not 0 < whole <= 2 * way.points:
+                return self._actions, whole
+        actions = self._paths.actions(way.path)
+        return (actions, way.points) if len(actions) < len(self._actions) else (self._actions, whole)
 
     def figures(self) -> dict[str, float]:
         """For the logs."""
         return {"route/swept": min(self._sweep / max(self._course.end, 1), 1)}
 
     def state_dict(self) -> dict[str, Any]:
-        ways = [tuple(way) for way in self._ways]
+        ways = [(number, *way) for number, way in self._ways.items()]
         return {"ways": ways, "paths": self._paths.state_dict(), "sweep": [self._sweep, self._waited, self._spent]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ways = [_Way(*way) for way in state["ways"]]
+        self._ways = {number: _Way(*way) for number, *way in state["ways"]}
         self._sweep, self._waited, self._spent = state["sweep"]
         self._paths.load_state_dict(state["paths"])

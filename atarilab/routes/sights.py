@@ -36,6 +36,8 @@ class Sight(NamedTuple):
     y: int
     room: int | None
     """From RAM, for the logs alone."""
+    column: int = 0
+    """That of its `Bearing`."""
 
     @property
     def has_position(self) -> bool:
