@@ -289,6 +289,32 @@ def test_an_unfinished_shortening_ends_at_its_last_points_unless_that_loses_most
     assert (shortener.points, len(shortener.best())) == expected
 
 
+def test_shortening_outlasts_a_freeze_that_is_longer_than_its_trips():
+    route = [at(5 * min(i, 10) + 5 * max(i - 160, 0), points=100 * (i == 169)) for i in range(170)]
+    steps = [course.Step(sight, bytes([i]), np.zeros(1)) for i, sight in enumerate(route)]
+    shortener, random = Shortener(RouteConfig(), 18, bytes(170), steps), np.random.default_rng(0)
+
+    def travel(plan):  # the game takes no notice of the actions
+        times = range(plan.state[0] + 1, min(plan.state[0] + len(plan.actions) - scout.SURVIVAL, 169) + 1)
+        finds = [scout.Find(n, route[t], bytes([t]), sights.Bearing()) for n, t in enumerate(times, 1)]
+        return scout.Trip(len(plan.actions), finds)
+
+    while not shortener.done:
+        plans = shortener.plan(8, random)
+        shortener.absorb(plans, [travel(plan) for plan in plans])
+    assert (shortener.reached_end, shortener.points) == (True, 100)
+
+
+def test_a_route_that_ends_where_it_began_is_left_as_found():
+    steps = [course.Step(at(x), b"", np.zeros(1)) for x in (0, 5, 10, 5, 0)]
+    assert Shortener(RouteConfig(), 18, bytes(5), steps).best() == bytes(5)
+
+
+def test_a_waypoint_where_the_player_is_unseen_remembers_where_it_was():
+    line = course.Course([at(150), at(155), at(10**6), at(3)._replace(column=1)])
+    assert line.bearings[2].after(at(3)) == line.bearings[3] == (1, 3)
+
+
 def test_practice_counts_the_screens_crossed_and_pays_only_on_the_route_s_own(monkeypatch):
     env, _ = practising()
     seen = [at(150), at(155), at(3), at(8), at(13)]

@@ -94,7 +94,7 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> torch
     """Scales the gradients down to `max_norm` (0: no limit), and returns their norm from before."""
     parameters = list(parameters)
     gradients = [p.grad for p in parameters if p.grad is not None]
-    norm = _norm_on_cpu(gradients) if gradients[0].is_cpu else nn.utils.get_total_norm(gradients)
+    norm = _norm_on_cpu(gradients) if gradients and gradients[0].is_cpu else nn.utils.get_total_norm(gradients)
     if max_norm and not (norm.is_cpu and norm <= max_norm):  # looking costs a GPU a wait, and saves a CPU a pass
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm

@@ -115,7 +115,7 @@ class Archive:
         points, scenes, _ = (table := np.array(keys)).T
         idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
         ranks = np.unique(-points, return_inverse=True)[1]
-        screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1]
+        screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1].ravel()
         idle_on_screen = np.bincount(screens, idle)[screens]
         weights = sizes / ((1 + ranks) ** 1.5 * (16 + idle) ** 2 * (64 + idle_on_screen))
         weights[scenes == _NO_SCENE] = len(keys) == 1

@@ -1,6 +1,7 @@
 """A route as a line of waypoints, and how far along it a state is."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,6 +62,8 @@ class Course:
         while self.indices[-1] < len(route) - 1:
             self.indices.append(last_visits[self.indices[-1] + 1])
         self.waypoints = [route[index] for index in self.indices]
+        bearings = list(itertools.accumulate(route, Bearing.after, initial=Bearing()))[1:]
+        self.bearings = [bearings[index] for index in self.indices]
         self.end = len(self.waypoints) - 1
         self.waits = [*(np.diff([0, *self.indices[1:]]) - 1).tolist(), 0]
         """The steps that the route spends at each waypoint, which the game may force."""
@@ -69,11 +72,6 @@ class Course:
             points, items, x, y = waypoint.spot(GRAIN)
             for spot in ((points, items, x + dx, y + dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1)):
                 self._near[spot].append(number)
-
-    def bearing(self, number: int) -> Bearing:
-        """Of a state at that waypoint."""
-        waypoint = self.waypoints[number]
-        return Bearing(waypoint.column).after(waypoint)
 
     def locate(self, sight: Sight, among: range) -> int | None:
         """The nearest waypoint `among` those that `sight` is at, and the latest of equally near ones."""

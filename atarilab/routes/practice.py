@@ -106,11 +106,12 @@ class Practice:
             obs, self._obs_to_go_on_from, before = self._obs_to_go_on_from, None, self._attempt
             progress = before.progress
             self._attempt = _Attempt(progress, progress, before.points, before.lives, before.bearing, recovering=True)
+            self._attempt.position = before.position
             return obs, {}
         self._starts.append(start := self._starts.pop(0))
         obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape).copy()
         self._scout.restore(start.emulator, start.last_action, obs)
-        column, x = self._course.bearing(start.progress)
+        column, x = self._course.bearings[start.progress]
         self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives(), (column, x))
         return obs, {}
 

@@ -12,6 +12,7 @@ from atarilab.routes.settings import RouteConfig
 _TRIP_STEPS = 24 + SURVIVAL
 _STRIDE = 8  # waypoints that the sweep moves on by
 _FURTHEST_BACK = 24  # waypoints behind the sweep, when it is stuck
+_LONG_STUCK = 16  # rounds
 _TURN_COST = 0.3  # in steps. Of two equally quick ways, the one with fewer changes of action is easier to learn
 _WAYPOINT_WORTH = 1.5  # in steps: a little more than one usually costs
 _RESERVE = 0.3  # the share of the budget that is kept for obstacles
@@ -71,8 +72,8 @@ class Shortener:
         leads = np.array([_WAYPOINT_WORTH * number - self._ways[number].cost for number in numbers])
         weights = np.exp((leads - leads.max()) / (4 + 2 * self._waited))
         self._origins = [(n, self._ways[n]) for n in random.choice(numbers, count, p=weights / weights.sum()).tolist()]
-        bearing = self._course.bearing
-        return [Plan(way.state, way.points, self._try(n, way, random), bearing(n)) for n, way in self._origins]
+        bearings = self._course.bearings
+        return [Plan(way.state, way.points, self._try(n, way, random), bearings[n]) for n, way in self._origins]
 
     def _try(self, number: int, way: _Way, random: np.random.Generator) -> bytes:
         """Follows the route for a while, with or without its loops, then strays."""
@@ -81,6 +82,8 @@ class Shortener:
         guide, pause, length = guides[random.integers(len(guides))][: random.geometric(0.12) - 1], 0, _TRIP_STEPS
         if random.random() < (0.6 if self._waited else 0.2):  # a long stretch, for obstacles that need timing
             length *= 1 + (self._waited > 4)
+            if self._waited > _LONG_STUCK:  # perhaps the game freezes here, and one trip must outlast that
+                length += max(self._course.waits[number : number + _FURTHEST_BACK + _STRIDE])
             guide = guides[random.integers(2)][: random.integers(_STRIDE, 2 * length)]
             pause = int(random.integers(min(_STRIDE * (1 + self._waited), paths.LONGEST_PAUSE)))
         strayed = paths.random_actions(random, length, self._num_actions, self._config.keep_action)
@@ -117,7 +120,7 @@ class Shortener:
             if not 0 < whole <= 2 * way.points:
                 return self._actions, whole
         actions = self._paths.actions(way.path)
-        return (actions, way.points) if len(actions) < len(self._actions) else (self._actions, whole)
+        return (actions, way.points) if 1 < len(actions) < len(self._actions) else (self._actions, whole)
 
     def figures(self) -> dict[str, float]:
         """For the logs."""
