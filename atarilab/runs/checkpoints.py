@@ -136,7 +136,9 @@ def read_newest(run_dir: Path, pieces: store.Store | None = None) -> tuple[Check
 
 
 def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
-    """The checkpoint that a user means by a file or a run folder."""
+    """The checkpoint that a user means by a file or a run folder. pretrained/NAME.pt works in any folder."""
+    if path.parent == Path("pretrained") and not path.exists() and (launcher.scripts_folder() / path).is_file():
+        path = launcher.scripts_folder() / path
     if path.is_file():
         if best:
             raise UsageError(f"--best chooses among a run's checkpoints, and {path} is one already. Drop --best.")
