@@ -21,7 +21,7 @@ from torch import Tensor
 import envs
 import models
 from atarilab.analysis import evaluation, players
-from atarilab.errors import UsageError, exit_status, note, say
+from atarilab.errors import UsageError, exit_status, note
 from atarilab.learning import minibatches, optimisers, policy_losses, ranks, returns, schedules
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
@@ -30,7 +30,7 @@ from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Practice
 from atarilab.runs import checkpoints, flags, memory, metrics, signals
-from atarilab.runs.config import EvaluationConfig, privileges
+from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
 from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
 from atarilab.worlds import games, rooms
@@ -280,8 +280,6 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         parts |= {"student": student, "pool": pool, "random": random}
         with Run("route", config, run_dir, parts, {"policy": agent.policy.blueprint}, utils.device_name(device)) as run:
             run.announce(envs.describe(config.env, config), footprint)
-            if not run.finished:
-                say(f"Training    {privileges(config.values())}")
             run.start_training()
             while run.active:
                 if run.due(config.log_steps, config.eval_steps):

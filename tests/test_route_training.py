@@ -84,11 +84,13 @@ def test_every_emulated_step_of_training_is_counted(monkeypatch):
     assert latest(run).step == len(calls) - sum(int(row["length"]) for row in episodes(run))
 
 
-def test_rnd_starts_from_its_policy_with_no_other_flag():
+def test_rnd_starts_from_its_policy_with_no_other_flag(capsys):
     source = latest(train("route")).parts["policy"]
+    assert "Training    used emulator restores" in capsys.readouterr().out
     flags = "--init-from route --run-dir rnd --num-envs 2 --rollout-steps 4 --warmup-steps 2 --bonus-encoder small"
     flags = f"{flags} --total-steps 8 --threads 1 --env-processes 1".split()
     train_rnd.main([*flags, "--max-minutes", "1e-9"])
+    assert "Training    began with weights" in capsys.readouterr().out
     assert "2,2" in latest("rnd").config["init_note"]
     assert "emulator restores" in evaluate.evaluate(evaluate.Options("rnd", 1, max_episode_steps=2))["training"]
     taken = latest("rnd").parts["policy"]

@@ -109,7 +109,7 @@ class Finder:
             if not points:
                 note("the search found no points, so the route leads as far from the start as it got.")
         elif not phase.reached_end:
-            note("--shorten-steps ran out before the route's end, so the route is cut off or left as found. Raise it.")
+            note("--shorten-steps ran out, so the route is cut off or left as found. Give a new run more of them.")
         self._found |= {"route/points": points, "route/length": len(actions)}
         verb = "found" if isinstance(phase, Archive) else "shortened"
         say(f"Route       {verb}: {points:,} points in {len(actions):,} steps")

@@ -16,7 +16,7 @@ from atarilab.analysis import pyramid
 from atarilab.errors import RunError, say
 from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.runs import atlas, checkpoints, files, folder, metrics, progress, saving, signals
-from atarilab.runs.config import RunConfig, imports_code
+from atarilab.runs.config import RunConfig, imports_code, privileges
 from atarilab.worlds.games import Game
 
 _LONG_ITERATION = 5.0  # seconds
@@ -134,6 +134,8 @@ class Run:
         """Says what is about to run."""
         if not self.finished:
             say(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}")
+            if used := privileges(self.config.values()):
+                say(f"Training    {used}")
 
     def start_training(self) -> None:
         """Opens the progress bar. Steps/s is measured from here."""
