@@ -21,13 +21,15 @@ from atarilab.runs.config import privileges
 from atarilab.runs.settings import Count, NonNegative, Range, Settings
 from atarilab.worlds.pool import EVALUATION, env_seeds
 
+SHIPPED_AGENT = Path(__file__).parent / "pretrained" / "montezuma-route.pt"
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
     """What to play, and where to show it."""
 
     checkpoint_or_run: tyro.conf.Positional[str] = ""
-    """A checkpoint file or a run folder. By default, the latest run under runs/."""
+    """A checkpoint file or a run folder. By default, the latest run under runs/ or, with none, the shipped agent."""
     best: bool = False
     """Play the run's best checkpoint, not its latest."""
     record: str = ""
@@ -75,7 +77,11 @@ def enjoy(options: Options) -> Path | None:
     """Shows or records the agent. Returns the recording, if one was made."""
     utils.set_up_threads(1)
     device = utils.pick_device(options.device)
-    checkpoint, path = folder.find_checkpoint(options.checkpoint_or_run, options.best)
+    name, best = options.checkpoint_or_run, options.best
+    if not name and folder.latest() is None:
+        print(f"There is no run under {folder.RUNS}/ yet, so this is the agent that comes with atarilab.", flush=True)
+        name, best = str(SHIPPED_AGENT), False
+    checkpoint, path = folder.find_checkpoint(name, best)
     env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
     player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
@@ -84,8 +90,8 @@ def enjoy(options: Options) -> Path | None:
     target = files.expand(options.record) if options.record else None
     if target is None and not window.available():
         run_dir = path.parent.parent
-        name = f"{path.stem}-step{checkpoint.step:d}-seed{options.seed}.mp4"
-        target = run_dir / "videos" / name if folder.holds_run(run_dir) else Path(name)
+        file = f"{path.stem}-step{checkpoint.step:d}-seed{options.seed}.mp4"
+        target = run_dir / "videos" / file if folder.holds_run(run_dir) else Path(file)
         print("No window can open here (no display, or OpenCV is headless), so this is recorded instead.", flush=True)
     count = options.games or (1 if target else None)
     with contextlib.closing(envs.make_env(env_id, protocol, "rgb_array_list")) as env, signals.StopRequest() as stop:

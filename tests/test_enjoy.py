@@ -52,6 +52,13 @@ def test_with_no_display_the_latest_run_is_recorded(trained, capsys):
     assert (about["fps"], len(frames), about["size"][0]) == (120, 48, panel.GAME_WIDTH)
 
 
+def test_with_no_run_the_shipped_agent_plays_and_its_privileges_are_named(capsys):
+    enjoy.main(["--no-panel", "--max-seconds", "0.2"])
+    (film,) = Path().glob("montezuma-route-*.mp4")
+    assert len(decoded(film)[1]) == 12
+    assert "emulator restores" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("name", "count"), [("film.gif", 10), ("film.webm", 30)])
 def test_other_formats_keep_the_colours_and_the_duration(name, count):
     video.write(Path(name), (np.full((32, 32, 3), (8 * i, 200, 30), np.uint8) for i in range(30)), fps=60)
@@ -99,7 +106,6 @@ def test_a_window_opens_where_there_is_a_display(trained):
 
 
 def test_bad_input(trained, capsys):
-    assert "train_rnd.py --config laptop" in refusal(enjoy.main, [], capsys)
     assert "does not exist" in refusal(enjoy.main, ["nowhere"], capsys)
     assert "not an atarilab checkpoint" in refusal(enjoy.main, [trained / "config.toml"], capsys)
     assert ".mp4 or .webm or .gif" in refusal(enjoy.main, [trained, "--record", "film.avi"], capsys)

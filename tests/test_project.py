@@ -3,15 +3,19 @@
 import ast
 import importlib
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
 import evaluate
 from atarilab import launcher
+from atarilab.errors import UsageError
+from atarilab.runs import checkpoints
 from atarilab.runs import config as config_files
 from support import ROOT, refusal
 
@@ -56,6 +60,16 @@ def test_a_pretrained_agent_is_small_documented_and_scores(file):
     assert evaluate.evaluate(options)["mean"] > 0
 
 
+def test_a_pretrained_agent_is_found_from_any_folder_unless_the_user_has_that_file():
+    name = Path("pretrained/pong-ppo.pt")
+    assert checkpoints.locate(name)[1] == ROOT / name
+    name.parent.mkdir()
+    shutil.copy(ROOT / "pretrained" / "pong-a3c.pt", name)
+    assert checkpoints.locate(name)[0].algorithm == "a3c"
+    with pytest.raises(UsageError, match="does not exist"):
+        checkpoints.locate(Path("pretrained/none.pt"))
+
+
 def test_every_link_in_the_docs_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "pretrained" / "README.md"):
         for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", page.read_text())):
@@ -91,7 +105,7 @@ def test_the_launcher_runs_a_script_and_spells_its_hints_its_own_way(capsys, mon
     monkeypatch.setattr(sys, "argv", ["atarilab"])
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert "Did you mean train-rnd" in refusal(launcher.main, ["train_rnd"], capsys)
-    assert "atarilab train-rnd --config laptop" in refusal(launcher.main, ["enjoy"], capsys)
+    assert "atarilab train-rnd --config laptop" in refusal(launcher.main, ["evaluate"], capsys)
     with pytest.raises(SystemExit, match="0"):
         launcher.main(["train-rnd", "--help"])
     assert "--predictor-share" in capsys.readouterr().out
