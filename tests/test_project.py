@@ -56,7 +56,8 @@ def test_the_wheel_and_the_launcher_know_every_script():
 def test_a_pretrained_agent_is_small_documented_and_scores(file):
     assert file.stat().st_size < 5e6
     assert file.name in (file.parent / "README.md").read_text()
-    options = evaluate.Options(str(file), 2, device="cpu", env_processes=1)
+    games, cap = (8, {"max_episode_steps": 200}) if "route" in file.name else (2, {})  # its games are long, and vary
+    options = evaluate.Options(str(file), games, device="cpu", env_processes=1, **cap)
     assert evaluate.evaluate(options)["mean"] > 0
 
 
