@@ -23,6 +23,7 @@ from atarilab.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
+STARTED = []
 OTHER_BONUSES = [
     f.name for f in dataclasses.fields(BonusConfig) if f.name.startswith(("nov", "hash", "blo", "cell", "dora"))
 ]
@@ -103,9 +104,11 @@ def undocumented(names):
 def start_script(name, *argv, **options):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
     command = [sys.executable, str(ROOT / name), *map(str, argv)]
-    return subprocess.Popen(
+    process = subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
     )
+    STARTED.append(process)
+    return process
 
 
 def wait_until(condition, patience=120):
