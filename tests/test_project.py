@@ -56,9 +56,9 @@ def test_the_wheel_and_the_launcher_know_every_script():
 def test_a_pretrained_agent_is_small_documented_and_scores(file):
     assert file.stat().st_size < 5e6
     assert file.name in (file.parent / "README.md").read_text()
-    games, cap = (8, {"max_episode_steps": 200}) if "route" in file.name else (2, {})  # its games are long, and vary
-    options = evaluate.Options(str(file), games, device="cpu", env_processes=1, **cap)
-    assert evaluate.evaluate(options)["mean"] > 0
+    games, cap, least = (6, 400, 2000) if "route" in file.name else (2, 0, 1)  # it dithers long after its last points
+    options = evaluate.Options(str(file), games, max_episode_steps=cap, device="cpu", env_processes=1)
+    assert evaluate.evaluate(options)["mean"] >= least
 
 
 def test_a_pretrained_agent_is_found_from_any_folder_unless_the_user_has_that_file():
