@@ -132,6 +132,7 @@ class QNetwork(nn.Module):
 
     With K `members` (bootstrapped heads: Osband et al., 2016) each has its own streams, and an estimate has K * B rows,
     member by member. A `prior_scale` adds to each a frozen random network of the same shape (Osband et al., 2018).
+    With `shared_hidden` one hidden layer feeds them all, and a stream is only its last layer.
     """
 
     def __init__(
@@ -145,6 +146,7 @@ class QNetwork(nn.Module):
         head: dict[str, Any],
         members: int = 1,
         prior_scale: float = 0.0,
+        shared_hidden: bool = False,
     ) -> None:
         super().__init__()
         self.blueprint: dict[str, Any] = {
@@ -157,6 +159,7 @@ class QNetwork(nn.Module):
             "head": head,
             "members": members,
             "prior_scale": prior_scale,
+            "shared_hidden": shared_hidden,
         }
         self.members, self._prior_scale = members, prior_scale
         self.encoder = encoders.build(encoder, obs_shape)
@@ -165,21 +168,23 @@ class QNetwork(nn.Module):
         def dense(inputs: int, outputs: int) -> nn.Linear:
             return layers.NoisyLinear(inputs, outputs, sigma0) if sigma0 else Linear(inputs, outputs)
 
+        def hidden_layer() -> list[nn.Module]:
+            return [dense(self.encoder.num_features, hidden), nn.ReLU()]
+
         def stream(rows: int) -> nn.Sequential:
-            last = dense(hidden, rows * self.head.size)
-            return nn.Sequential(
-                dense(self.encoder.num_features, hidden), nn.ReLU(), last, nn.Unflatten(-1, (rows, -1))
-            )
+            last = dense(hidden, rows * self.head.size), nn.Unflatten(-1, (rows, -1))
+            return nn.Sequential(*([] if shared_hidden else hidden_layer()), *last)
 
         def streams(rows: int) -> nn.Module:
             return stream(rows) if members == 1 else layers.SideBySide(stream(rows) for _ in range(members))
 
+        self.shared = nn.Sequential(*hidden_layer()) if shared_hidden else None
         self.advantage = streams(num_actions)
         self.value = streams(1) if dueling else None
         self.prior = None
         if prior_scale:
-            prior = QNetwork(obs_shape, num_actions, encoder, hidden, dueling, 0.0, {"kind": "q"}, members)
-            self.prior = prior.requires_grad_(False)
+            plain = {"sigma0": 0.0, "head": {"kind": "q"}, "prior_scale": 0.0}
+            self.prior = QNetwork(**self.blueprint | plain).requires_grad_(False)
 
     def forward(self, obs: Tensor) -> q_heads.Estimate:
         """obs [B, ...]."""
@@ -187,12 +192,15 @@ class QNetwork(nn.Module):
 
     def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
         """The part of the pass that draws no noise: features [B, F], and the prior's share of Q [K * B, A]."""
-        features = layers.scale_gradient(self.encoder(obs), 1 / self.members)
-        return features, None if self.prior is None else self._prior_scale * self.prior(obs).q
+        return self.encoder(obs), None if self.prior is None else self._prior_scale * self.prior(obs).q
 
     def estimate(self, features: Tensor, prior: Tensor | None) -> q_heads.Estimate:
         """The rest of the pass."""
-        x, taus = self.head.embed(features)
+        if self.shared is None:
+            x, taus = self.head.embed(layers.scale_gradient(features, 1 / self.members))
+        else:
+            x, taus = self.head.embed(features)
+            x = layers.scale_gradient(self.shared(x), 1 / self.members)
         outputs = self.advantage(x)  # [K * B, samples, A, size], where samples or size is 1
         if self.value is not None:
             outputs = self.value(x) + outputs - outputs.mean(2, keepdim=True)

@@ -67,6 +67,8 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """The convolutions of Nature DQN, data-efficient Rainbow or Beyond The Rainbow, or those for small images."""
     hidden: Annotated[int, Range(1, 2**16)] = 512
     """Hidden units of each stream."""
+    shared_hidden: bool = False
+    """One hidden layer feeds every stream, as in Dopamine's Rainbow."""
     sigma0: Positive = 0.5
     """Initial noise of a noisy layer, times the root of its number of inputs."""
     atoms: Annotated[int, Range(2)] = 51
@@ -188,7 +190,7 @@ class Agent:
             head |= {"count": config.quantiles}
         sigma0 = config.sigma0 if config.noisy else 0.0
         shape = obs_shape, num_actions, config.encoder, config.hidden, config.dueling, sigma0, head
-        network = models.QNetwork(*shape, config.bootstrap_heads, config.prior_scale)
+        network = models.QNetwork(*shape, config.bootstrap_heads, config.prior_scale, config.shared_hidden)
         if config.start_bias:
             network.start_at(config.start_bias)
         self.online = models.place(network, device)

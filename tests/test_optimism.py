@@ -143,8 +143,10 @@ def test_optimism_and_bootstrapped_heads_compose_with_all_of_rainbow(head):
     )
 
 
-def test_each_head_fits_its_own_target_with_its_frozen_prior_and_the_trunk_gets_the_mean_gradient():
-    agent = train_dqn.Agent(train_dqn.Config(**PLAIN, bootstrap_heads=3, prior_scale=2, max_grad_norm=0), (4,), 2, CPU)
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_head_fits_its_own_target_with_its_frozen_prior_and_the_trunk_gets_the_mean_gradient(shared):
+    settings = {"bootstrap_heads": 3, "prior_scale": 2, "max_grad_norm": 0, "shared_hidden": shared}
+    agent = train_dqn.Agent(train_dqn.Config(**PLAIN, **settings), (4,), 2, CPU)
     batch = Batch(
         torch.randn(5, 4),
         torch.tensor([0, 1, 1, 0, 1]),
@@ -155,10 +157,12 @@ def test_each_head_fits_its_own_target_with_its_frozen_prior_and_the_trunk_gets_
     )
     net = copy.deepcopy(agent.online).double()
 
+    def own(network, obs, k):
+        features = network.encoder(obs.double())
+        return network.advantage[k](network.shared(features) if shared else features)[..., 0]
+
     def q(obs, k):
-        return (
-            net.advantage[k](net.encoder(obs.double())) + 2 * net.prior.advantage[k](net.prior.encoder(obs.double()))
-        )[..., 0]
+        return own(net, obs, k) + 2 * own(net.prior, obs, k)
 
     targets = [batch.returns + batch.discounts * q(batch.next_obs, k).amax(1).detach() for k in range(3)]
     sum((targets[k] - q(batch.obs, k)[range(5), batch.actions]).square().mean() for k in range(3)).backward()
@@ -168,7 +172,7 @@ def test_each_head_fits_its_own_target_with_its_frozen_prior_and_the_trunk_gets_
             assert found.grad is None
             assert torch.equal(found.double(), expected)
         else:
-            torch.testing.assert_close(found.grad, expected.grad.float() / (3 if name.startswith("encoder") else 1))
+            torch.testing.assert_close(found.grad, expected.grad.float() / (1 if name.startswith("advantage") else 3))
 
 
 def test_an_episode_follows_one_head_and_evaluation_votes():

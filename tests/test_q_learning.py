@@ -123,6 +123,15 @@ def test_dueling_joins_c51s_logits_atom_by_atom():
     torch.testing.assert_close(network(obs).q, probs @ torch.linspace(-3, 3, 7))
 
 
+def test_a_shared_hidden_layer_feeds_both_streams():
+    network, obs = make_agent(head="q", noisy=False, shared_hidden=True).online, torch.randn(2, 4)
+    first, value, advantage = network.shared[0], network.value[0], network.advantage[0]
+    hidden = (network.encoder(obs) @ first.weight.T + first.bias).relu()
+    advantages = hidden @ advantage.weight.T + advantage.bias
+    expected = hidden @ value.weight.T + value.bias + advantages - advantages.mean(1, keepdim=True)
+    torch.testing.assert_close(network(obs).q, expected)
+
+
 def test_iqn_multiplies_the_features_by_an_embedding_of_each_level():
     network, obs = make_agent(head="iqn", noisy=False, dueling=False).online, torch.randn(2, 4)
     estimate = network(obs)
