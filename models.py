@@ -226,6 +226,18 @@ class QNetwork(nn.Module):
         sizes = [layer.weight_sigma.abs().mean() for layer in self.modules() if isinstance(layer, layers.NoisyLinear)]
         return float(torch.stack(sizes).mean())
 
+    @torch.no_grad()
+    def dead_units(self, obs: Tensor) -> float:
+        """The share of the hidden units under the advantages that are 0 for all of obs [B, ...], without noise."""
+        streams: Any = self.advantage if self.members > 1 else [self.advantage]
+        hidden_layers = [stream[:2] for stream in streams] if self.shared is None else [self.shared]
+        was_training = self.training
+        self.eval()
+        x, _ = self.head.embed(self.encoder(obs))
+        peaks = torch.stack([layer(x).amax((0, 1)) for layer in hidden_layers])
+        self.train(was_training)
+        return float((peaks == 0).float().mean())
+
 
 def place(network: layers.M, device: torch.device) -> layers.M:
     """Moves a network to `device`, with its convolutions channels-last."""

@@ -35,6 +35,7 @@ from atarilab.worlds.games import Game
 from atarilab.worlds.pool import Pool, env_seeds, probe
 
 PRESETS = Path(__file__).parent / "configs" / "dqn"
+PROBED_STATES = 128  # in which a hidden unit must fire to count as alive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -315,6 +316,11 @@ class Learner:
             self.members[ended] = self.random.integers(self.agent.online.members, size=ended.sum())
         return [game for _, game in steps.games]
 
+    def dead_units(self) -> float:
+        """Probes the online network with replayed states. It draws from no generator that training uses."""
+        slots = self.replay.draw(PROBED_STATES, np.random.default_rng(0))
+        return self.agent.online.dead_units(self.replay.batch(slots, 0.0, self.agent.device).obs)
+
     def take_figures(self, step: int, action_names: Sequence[str]) -> dict[str, float]:
         """What has happened since the last log point."""
         shares = self.action_counts / self.action_counts.sum()
@@ -323,6 +329,7 @@ class Learner:
             **self.means.take(),
             **(self.explorer.take_figures() if self.explorer else {}),
             **({"noise/sigma": self.agent.online.mean_sigma()} if self.config.noisy else {}),
+            **({"q/dead_units": self.dead_units()} if self.updates else {}),
             "optimiser/updates": self.updates,
             "replay/size": len(self.replay),
             "policy/epsilon": epsilon_at(self.config, step),

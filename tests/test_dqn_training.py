@@ -114,6 +114,13 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings, stop):
     assert_same_run("unbroken", "broken")
 
 
+def test_probing_for_dead_units_changes_nothing_about_training():
+    settings = TOY | {"head": "iqn", "encoder": "impala", "batch_size": 2, "total_steps": 24}
+    once, often = (latest(train(str(steps), **settings | {"log_steps": steps})).parts for steps in (24, 4))
+    assert all(same(once[name], often[name]) for name in ("online", "optimiser", "replay", "random"))
+    assert [point["step"] for point in points("4") if "q/dead_units" in point] == [20, 24]
+
+
 def test_evaluating_changes_nothing_about_training_and_picks_the_best_checkpoint():
     settings = TOY | {"head": "iqn", "encoder": "impala", "batch_size": 2, "total_steps": 30, "eval_games": 2}
     without, evaluated = latest(train("without", **settings)), latest(train("run", **settings | {"eval_steps": 10}))

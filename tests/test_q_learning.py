@@ -132,6 +132,29 @@ def test_a_shared_hidden_layer_feeds_both_streams():
     torch.testing.assert_close(network(obs).q, expected)
 
 
+@pytest.mark.parametrize(
+    ("settings", "name", "units"),
+    [({}, "advantage.0", 8), ({"shared_hidden": True}, "shared.0", 8), ({"bootstrap_heads": 2}, "advantage.1.0", 16)],
+)
+@pytest.mark.parametrize("head", ["c51", "iqn"])
+def test_dead_units_are_those_under_the_advantages_that_no_state_fires(head, settings, name, units):
+    network, obs = make_agent(head=head, sigma0=1e4, **settings).online, torch.randn(9, 4)
+    for layer in network.modules():
+        if isinstance(layer, layers.NoisyLinear):
+            layer.bias.data.fill_(100)
+    network.get_submodule(name).bias.data[:3] = -100
+    assert network.dead_units(obs) == 3 / units
+    assert network.training
+
+
+def test_one_state_that_fires_a_unit_keeps_it_alive():
+    network, obs = make_agent(noisy=False).online, torch.cat([torch.zeros(3, 4), torch.ones(1, 4)])
+    network.encoder.linear.bias.data.zero_()
+    network.advantage[0].weight.data.fill_(1)
+    network.advantage[0].bias.data.fill_(-0.1)
+    assert (network.dead_units(obs[:3]), network.dead_units(obs)) == (1, 0)
+
+
 def test_iqn_multiplies_the_features_by_an_embedding_of_each_level():
     network, obs = make_agent(head="iqn", noisy=False, dueling=False).online, torch.randn(2, 4)
     estimate = network(obs)
@@ -184,8 +207,8 @@ def test_importance_weights_apply_to_each_transitions_own_loss():
 
 @pytest.mark.parametrize("head", HEADS)
 def test_every_combination_of_parts_trains(head):
-    for switches in itertools.product([False, True], repeat=4):
-        parts = dict(zip(("double", "dueling", "noisy", "munchausen"), switches, strict=True))
+    for switches in itertools.product([False, True], repeat=5):
+        parts = dict(zip(("double", "dueling", "noisy", "munchausen", "shared_hidden"), switches, strict=True))
         agent, batch = make_agent(head=head, lr=3e-3, sigma0=0.01, **parts), make_batch()
 
         def loss(agent=agent, batch=batch):

@@ -20,6 +20,7 @@ _DIAGNOSTICS = {
     "Size of updates": (("policy/kl", "policy/clip_fraction"), False),
     "Values": (("value/mean_ext", "value/mean_int", "q/mean", "q/spread"), False),
     "Explained variance": (("value/explained_variance_ext", "value/explained_variance_int"), False),
+    "Dead hidden units": (("q/dead_units",), False),
     "Randomness": (("policy/epsilon", "noise/sigma"), False),
     "Rooms": (("rooms/total", "rooms/mean"), False),
     "Places seen": (("visits/states", "visits/state_actions"), False),
