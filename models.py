@@ -159,7 +159,7 @@ class QNetwork(nn.Module):
             "head": head,
             "members": members,
             "prior_scale": prior_scale,
-            "shared_hidden": shared_hidden,
+            **({"shared_hidden": True} if shared_hidden else {}),  # or it would differ from blueprints that lack it
         }
         self.members, self._prior_scale = members, prior_scale
         self.encoder = encoders.build(encoder, obs_shape)

@@ -69,7 +69,7 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     hidden: Annotated[int, Range(1, 2**16)] = 512
     """Hidden units of each stream."""
     shared_hidden: bool = False
-    """One hidden layer feeds every stream, as in Dopamine's Rainbow."""
+    """One hidden layer feeds every stream, as in Dopamine's full Rainbow."""
     sigma0: Positive = 0.5
     """Initial noise of a noisy layer, times the root of its number of inputs."""
     atoms: Annotated[int, Range(2)] = 51

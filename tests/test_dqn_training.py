@@ -12,7 +12,7 @@ import enjoy
 import envs
 import models
 import train_dqn
-from atarilab.errors import RunError
+from atarilab.errors import RunError, UsageError
 from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.learning.replay import Replay
 from atarilab.runs import checkpoints, config, memory
@@ -112,6 +112,20 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings, stop):
         assert latest(train("broken", **settings)).step == stop
     train_dqn.main(["--resume", "broken", "--allow-import"])
     assert_same_run("unbroken", "broken")
+
+
+def test_a_run_starts_from_the_shipped_agent():
+    shipped = Path(train_dqn.__file__).parent / "pretrained" / "freeway-rainbow.pt"
+    short = "--config der-n20 --env freeway --total-steps 2 --eval-steps 0 --replay-size 99 --threads 1 --run-dir run"
+    train_dqn.main([*short.split(), "--init-from", str(shipped)])
+    assert same(latest("run").parts["online"], checkpoints.locate(shipped)[0].parts["online"])
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_weights_are_refused_if_only_one_network_shares_its_hidden_layer(shared):
+    train("first", **TOY, shared_hidden=shared)
+    with pytest.raises(UsageError, match="shared_hidden is"):
+        train("second", **TOY, shared_hidden=not shared, init_from="first")
 
 
 def test_probing_for_dead_units_changes_nothing_about_training():

@@ -87,7 +87,8 @@ class Saver:
             raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
         for name, ours in self._blueprints.items():
             theirs = checkpoint.blueprints.get(name, {})
-            differences = [f"{k} is {theirs.get(k)} there, {v} here" for k, v in ours.items() if theirs.get(k) != v]
+            pairs = {key: (theirs.get(key, "unset"), ours.get(key, "unset")) for key in ours | theirs}
+            differences = [f"{key} is {a} there, {b} here" for key, (a, b) in pairs.items() if a != b]
             if not differences and checkpoint.algorithm == self._algorithm:
                 self._parts[name].load_state_dict(checkpoint.parts[name])
             elif {**theirs, "streams": 0} == {**ours, "streams": 0}:  # any values in it are those of other rewards
