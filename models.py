@@ -183,7 +183,7 @@ class QNetwork(nn.Module):
         self.value = streams(1) if dueling else None
         self.prior = None
         if prior_scale:
-            plain = {"sigma0": 0.0, "head": {"kind": "q"}, "prior_scale": 0.0}
+            plain: dict[str, Any] = {"sigma0": 0.0, "head": {"kind": "q"}, "prior_scale": 0.0}
             self.prior = QNetwork(**self.blueprint | plain).requires_grad_(False)
 
     def forward(self, obs: Tensor) -> q_heads.Estimate:
