@@ -13,13 +13,16 @@ import tyro
 import envs
 import models
 import utils
-from atarilab.analysis import panel, video, window
-from atarilab.analysis.players import Player
+from atarilab.config import flags
+from atarilab.config.settings import Count, NonNegative, Range, Settings
+from atarilab.environments.vector import EVALUATION, env_seeds
 from atarilab.errors import exit_status
-from atarilab.runs import files, flags, folder, signals
+from atarilab.playing import panel, video, window
+from atarilab.playing.players import Player
+from atarilab.runs import folder
 from atarilab.runs.config import privileges
-from atarilab.runs.settings import Count, NonNegative, Range, Settings
-from atarilab.worlds.pool import EVALUATION, env_seeds
+from atarilab.storage import files
+from atarilab.system import signals
 
 SHIPPED_AGENT = Path(__file__).parent / "pretrained" / "montezuma-route.pt"
 
@@ -53,17 +56,22 @@ class Options(Settings):
 def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: bool) -> Iterator[np.ndarray]:
     """Plays one game for each number in `games`, and yields every frame that the emulator draws."""
     env_seed, player_seed = env_seeds(seed, 2, EVALUATION)
-    random, side_panel = np.random.default_rng(player_seed), panel.Panel(env.action_names)
+    random = np.random.default_rng(player_seed)
+    side_panel = panel.Panel(env.action_names)
     for number in games:
         obs, info = env.reset(seed=env_seed if number == 1 else None)
-        starts, score, step = True, 0.0, 0
+        starts = True
+        score = 0.0
+        step = 0
         while "game" not in info:
             decision = player.act(obs[None], np.array([starts]), random)
             room = f"   room {info['room']}" if "room" in info else ""
             status = f"score {score:,.10g}   step {step:,}{room}"
             beside = [side_panel.draw(status, obs, decision)] if with_panel else []
             obs, reward, terminated, truncated, info = env.step(decision.actions[0])
-            score, step, starts = round(score + reward, 4), step + 1, terminated or truncated
+            score = round(score + reward, 4)
+            step = step + 1
+            starts = terminated or truncated
             for screen in env.render():
                 yield np.hstack([panel.fit(screen), *beside])
             if starts and "game" not in info:  # a lost life, under a protocol that ends the episode there
@@ -77,15 +85,19 @@ def enjoy(options: Options) -> Path | None:
     """Shows or records the agent. Returns the recording, if one was made."""
     utils.set_up_threads(1)
     device = utils.pick_device(options.device)
-    name, best = options.checkpoint_or_run, options.best
+    name = options.checkpoint_or_run
+    best = options.best
     if not name and folder.latest() is None:
         print(f"There is no run under {folder.RUNS}/ yet, so this is the agent that comes with atarilab.", flush=True)
-        name, best = str(SHIPPED_AGENT), False
+        name = str(SHIPPED_AGENT)
+        best = False
     checkpoint, path = folder.find_checkpoint(name, best)
-    env_id, protocol = checkpoint.env_id(options.allow_import), envs.EnvConfig.subset_of(checkpoint.config)
+    env_id = checkpoint.env_id(options.allow_import)
+    protocol = envs.EnvConfig.subset_of(checkpoint.config)
     player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
-    if used := privileges(checkpoint.config):
+    used = privileges(checkpoint.config)
+    if used:
         print(f"Training    {used}", flush=True)
     target = files.expand(options.record) if options.record else None
     if target is None and not window.available():

@@ -13,9 +13,9 @@ import gymnasium
 import numpy as np
 from ale_py import roms
 
+from atarilab.config.settings import Count, Fraction, PositiveCount, Range, Settings
+from atarilab.environments import adapter, games, rooms, shrinking
 from atarilab.opencv import cv2
-from atarilab.runs.settings import Count, Fraction, PositiveCount, Range, Settings
-from atarilab.worlds import adapter, games, rooms, shrinking
 
 FRAMES_PER_SECOND = 60
 
@@ -67,7 +67,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     _length: int
 
     def __init__(self, game: str, config: EnvConfig, render_mode: str | None = None) -> None:
-        self.config, self.render_mode = config, render_mode
+        self.config = config
+        self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": FRAMES_PER_SECOND}
         cv2.setNumThreads(0)  # frames are too small to share among threads
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -116,7 +117,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._length += 1
         game_over = self.ale.game_over()
         timed_out = not game_over and self._length == self.config.max_episode_steps
-        lives, self._lives = self._lives, self.ale.lives()
+        lives = self._lives
+        self._lives = self.ale.lives()
         life_lost = self.config.life_loss_terminal and self._lives < lives
         self._between_lives = life_lost and not (game_over or timed_out)
         info = self._info(self._tracker.note(died=self._lives < lives))
@@ -126,8 +128,11 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
 
     def play(self, action: int, sticky_prob: float) -> float:
         """The emulator's part of a step: it gives the reward and the `screen`, and keeps no record of the game."""
-        ale, skip, (screen, earlier) = self.ale, self.config.frame_skip, self._screens
-        reward, pooled = 0, False
+        ale = self.ale
+        skip = self.config.frame_skip
+        screen, earlier = self._screens
+        reward = 0
+        pooled = False
         for frame, draw in enumerate(self.np_random.random(skip).tolist()):
             if draw >= sticky_prob:
                 self._held = self._actions[action]
@@ -171,7 +176,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         """The colour screen or, in `rgb_array_list` mode, every frame since the last call."""
         if self.render_mode != "rgb_array_list":
             return self.ale.getScreenRGB()
-        film, self._film = self._film, []
+        film = self._film
+        self._film = []
         return film
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,15 +202,19 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self.ale.restoreState(ale_py.ALEState(state["emulator"]))
         self.np_random.bit_generator.state = state["random"]
         self._stack[:] = np.frombuffer(state["stack"], np.uint8).reshape(self._stack.shape)
-        self._held, self._lives, self._between_lives = state["held"], state["lives"], state["between_lives"]
-        self._score, self._length = state["score"], state["length"]
+        self._held = state["held"]
+        self._lives = state["lives"]
+        self._between_lives = state["between_lives"]
+        self._score = state["score"]
+        self._length = state["length"]
         self._tracker.load_state_dict(state["rooms"])
 
     def _begin_game(self) -> None:
         self._held = ale_py.Action.NOOP.value
         self._lives = self.ale.lives()
         self._between_lives = False
-        self._score, self._length = 0.0, 0
+        self._score = 0.0
+        self._length = 0
         self._tracker.begin()
 
     def _info(self, room: int | None) -> dict[str, Any]:
@@ -215,13 +225,14 @@ def make_env(
     env_id: str, config: EnvConfig = EnvConfig(), render_mode: str | None = None
 ) -> AtariEnv | adapter.AdaptedEnv:
     """One preprocessed environment, from any spelling of an Atari game, a Gymnasium id, or `module:Id`."""
-    if game := games.atari_game(env_id):
+    game = games.atari_game(env_id)
+    if game:
         return AtariEnv(game, config, render_mode)
     return adapter.AdaptedEnv(env_id, config.max_episode_steps, config.frame_size, render_mode)
 
 
 def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.AdaptedEnv]:
-    """`make_env` for a pool. It carries the protocol alone, so that workers need not import the trainer."""
+    """`make_env` for a vector env. It carries the protocol alone, so that workers need not import the trainer."""
     return functools.partial(make_env, env_id, EnvConfig.subset_of(config.values()))
 
 

@@ -16,14 +16,17 @@ import tyro
 
 import envs
 import models
-from atarilab.analysis import evaluation, intervals, references
+from atarilab.analysis import intervals, references
+from atarilab.config import flags
+from atarilab.config.settings import Count, PositiveCount, Settings, Switch
+from atarilab.environments import games
 from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import optimism
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.runs import flags, folder, progress
+from atarilab.logs import progress
+from atarilab.playing import evaluation
+from atarilab.runs import folder
 from atarilab.runs.config import privileges
-from atarilab.runs.settings import Count, PositiveCount, Settings, Switch
-from atarilab.worlds import games
 
 PROTOCOLS: dict[str, dict[str, Any]] = {
     "training": {},
@@ -128,7 +131,8 @@ def table(result: dict[str, Any]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status():
-        options, out = flags.parse(Options(), argv, __doc__), sys.stdout
+        options = flags.parse(Options(), argv, __doc__)
+        out = sys.stdout
         with contextlib.redirect_stdout(sys.stderr):  # an environment's own chatter must not spoil the JSON
             result = evaluate(options)
         print(json.dumps(result) if options.json else table(result), file=out)

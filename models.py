@@ -1,6 +1,6 @@
 """The agents' networks, and rebuilding one from a checkpoint.
 
-Shapes: T time, B batch, A actions, K value streams. Each network keeps its constructor's arguments as `blueprint`,
+Shapes: T time, B batch, A actions, K value streams. Each network keeps its constructor's arguments as `init_kwargs`,
 which checkpoints store, so that nothing else is needed to rebuild it.
 """
 
@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from atarilab.analysis import players
 from atarilab.errors import UsageError
 from atarilab.exploration import catalogue, optimism
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.kernels.dense import Linear
 from atarilab.learning import distributions, encoders, layers, normalisers, q_heads
-from atarilab.learning.dense import Linear
+from atarilab.playing import players
 from atarilab.runs.checkpoints import Checkpoint
 
-_TRUNK_WIDTH, _CNN_WIDTH = 256, 448
+_TRUNK_WIDTH = 256
+_CNN_WIDTH = 448
 
 
 class PolicyOutput(NamedTuple):
@@ -32,10 +33,10 @@ class PolicyOutput(NamedTuple):
     """[B, state_size], after the last step."""
 
 
-def _embed(obs: Tensor, encoder: nn.Module, whitener: nn.Module | None, trunk: nn.Module) -> Tensor:
+def _embed(obs: Tensor, encoder: nn.Module, obs_normaliser: nn.Module | None, trunk: nn.Module) -> Tensor:
     """[T, B, ...] -> [T, B, width]."""
     by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
-    return trunk(encoder(by_env.flatten(0, 1), whitener)).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+    return trunk(encoder(by_env.flatten(0, 1), obs_normaliser)).unflatten(0, by_env.shape[:2]).transpose(0, 1)
 
 
 class PpoPolicy(nn.Module):
@@ -53,7 +54,7 @@ class PpoPolicy(nn.Module):
         continuous: bool = False,
     ) -> None:
         super().__init__()
-        self.blueprint: dict[str, Any] = {
+        self.init_kwargs: dict[str, Any] = {
             "obs_shape": list(obs_shape),
             "num_actions": num_actions,
             "encoder": encoder,
@@ -63,12 +64,13 @@ class PpoPolicy(nn.Module):
             "whitening": whitening,
             "continuous": continuous,
         }
-        self.whitener = normalisers.Whitener(**whitening) if whitening else None
+        self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
         self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
         trunk = [Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
         width = _TRUNK_WIDTH
         if heads == "residual" and not recurrent:
-            trunk, width = [*trunk, Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()], _CNN_WIDTH
+            trunk = [*trunk, Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()]
+            width = _CNN_WIDTH
         self.trunk = layers.orthogonal(nn.Sequential(*trunk))
         self.gru = layers.orthogonal(layers.GRU(width, width), 1.0) if recurrent else None
         self.state_size = width if recurrent else 0
@@ -77,12 +79,13 @@ class PpoPolicy(nn.Module):
             hidden = [layers.orthogonal(layers.Residual(width), 0.1)] if heads == "residual" else []
             return nn.Sequential(*hidden, layers.orthogonal(Linear(width, outputs), 0.01))
 
-        self.actor, self.critic = head(num_actions), head(streams)
+        self.actor = head(num_actions)
+        self.critic = head(streams)
         self.log_std = nn.Parameter(torch.zeros(num_actions)) if continuous else None
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """obs [T, B, ...], state [B, state_size], starts [T, B] (the observation opens an episode)."""
-        x = _embed(obs, self.encoder, self.whitener, self.trunk)
+        x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
         return PolicyOutput(
@@ -103,7 +106,7 @@ class A3cPolicy(nn.Module):
         continuous: bool = False,
     ) -> None:
         super().__init__()
-        self.blueprint: dict[str, Any] = {
+        self.init_kwargs: dict[str, Any] = {
             "obs_shape": list(obs_shape),
             "num_actions": num_actions,
             "encoder": encoder,
@@ -111,17 +114,18 @@ class A3cPolicy(nn.Module):
             "whitening": whitening,
             "continuous": continuous,
         }
-        self.whitener = normalisers.Whitener(**whitening) if whitening else None
+        self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
         self.encoder = encoders.build(encoder, obs_shape)
         self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
-        self.actor, self.critic = Linear(_TRUNK_WIDTH, num_actions), Linear(_TRUNK_WIDTH, 1)
+        self.actor = Linear(_TRUNK_WIDTH, num_actions)
+        self.critic = Linear(_TRUNK_WIDTH, 1)
         self.log_std = nn.Parameter(torch.zeros(num_actions)) if continuous else None
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """As `PpoPolicy.forward`."""
-        x = _embed(obs, self.encoder, self.whitener, self.trunk)
+        x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.lstm is not None:
             x, state = self.lstm(x, state, starts)
         return PolicyOutput(distributions.read(self.actor(x), self.log_std), self.critic(x), state)
@@ -149,7 +153,7 @@ class QNetwork(nn.Module):
         shared_hidden: bool = False,
     ) -> None:
         super().__init__()
-        self.blueprint: dict[str, Any] = {
+        self.init_kwargs: dict[str, Any] = {
             "obs_shape": list(obs_shape),
             "num_actions": num_actions,
             "encoder": encoder,
@@ -161,7 +165,8 @@ class QNetwork(nn.Module):
             "prior_scale": prior_scale,
             **({"shared_hidden": True} if shared_hidden else {}),  # or it would differ from blueprints that lack it
         }
-        self.members, self._prior_scale = members, prior_scale
+        self.members = members
+        self._prior_scale = prior_scale
         self.encoder = encoders.build(encoder, obs_shape)
         self.head = q_heads.build(self.encoder.num_features, **head)
 
@@ -184,7 +189,7 @@ class QNetwork(nn.Module):
         self.prior = None
         if prior_scale:
             plain: dict[str, Any] = {"sigma0": 0.0, "head": {"kind": "q"}, "prior_scale": 0.0}
-            self.prior = QNetwork(**self.blueprint | plain).requires_grad_(False)
+            self.prior = QNetwork(**self.init_kwargs | plain).requires_grad_(False)
 
     def forward(self, obs: Tensor) -> q_heads.Estimate:
         """obs [B, ...]."""
@@ -251,15 +256,16 @@ def load_player(
 
     def rebuild(name: str, build: Any) -> Any:
         try:
-            network = build(**checkpoint.blueprints[name])
+            network = build(**checkpoint.init_kwargs[name])
             network.load_state_dict(checkpoint.parts[name])
         except (KeyError, TypeError, RuntimeError):
             raise UsageError(f"the checkpoint's {name} does not fit models.py. Use the code that trained it.") from None
         return place(network, device).eval()
 
-    config, bonus = ReplayBonusConfig.subset_of(checkpoint.config), None
-    if "bonus" in checkpoint.blueprints and (show_bonus or config.eval_optimism):
-        name = checkpoint.blueprints["bonus"]["settings"]["bonus"]
+    config = ReplayBonusConfig.subset_of(checkpoint.config)
+    bonus = None
+    if "bonus" in checkpoint.init_kwargs and (show_bonus or config.eval_optimism):
+        name = checkpoint.init_kwargs["bonus"]["settings"]["bonus"]
         if allow_import or name in catalogue.BUILT_IN:
             bonus = rebuild("bonus", catalogue.build)
         elif config.eval_optimism:

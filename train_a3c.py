@@ -19,19 +19,21 @@ from torch import Tensor
 
 import envs
 import models
-from atarilab.analysis import evaluation, players
+from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
+from atarilab.environments import shard
+from atarilab.environments.games import Game
+from atarilab.environments.vector import WARM_UP, Spaces, VectorEnv, env_seeds, probe
 from atarilab.errors import RunError, exit_status
-from atarilab.learning import hogwild, optimisers, ranks, returns, schedules
+from atarilab.learning import hogwild, memory, optimisers, ranks, returns, schedules
+from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations
 from atarilab.learning.transfer import upload
-from atarilab.runs import flags, memory, metrics, signals
+from atarilab.learning.workers import WorkerError, WorkerGroup, WorkerLink
+from atarilab.playing import evaluation, players
+from atarilab.runs import command_line
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
-from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
-from atarilab.runs.team import Link, Team, WorkerError
-from atarilab.worlds import shard
-from atarilab.worlds.games import Game
-from atarilab.worlds.pool import WARM_UP, Pool, Spaces, env_seeds, probe
+from atarilab.system import signals
 
 PRESETS = Path(__file__).parent / "configs" / "a3c"
 CPU = torch.device("cpu")
@@ -98,7 +100,8 @@ def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim
     """The network, on the CPU, and its optimiser."""
     frame_shape = envs.frame_shape(config.env, config, spaces.obs_shape)
     whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None
-    shapes, lstm = (spaces.obs_shape, spaces.num_actions), config.policy == "lstm"
+    shapes = (spaces.obs_shape, spaces.num_actions)
+    lstm = config.policy == "lstm"
     policy = models.A3cPolicy(*shapes, config.encoder, lstm, whitening, spaces.continuous)
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
@@ -123,32 +126,45 @@ class Segment(NamedTuple):
 class Worker:
     """Plays with its own copy of the network, and applies its gradients to the shared one."""
 
-    def __init__(self, config: Config, shared: hogwild.SharedModel, pool: Pool, device: torch.device) -> None:
-        self.config, self.pool, self.device = config, pool, device
+    def __init__(
+        self, config: Config, shared: hogwild.SharedModel, vector_env: VectorEnv, device: torch.device
+    ) -> None:
+        self.config = config
+        self.vector_env = vector_env
+        self.device = device
         self.clips = envs.clips(config.env, config.clip_rewards)
-        self.shared, self.optimiser = build(config, pool.spaces)
+        self.shared, self.optimiser = build(config, vector_env.spaces)
         shared.attach(self.shared, self.optimiser)
         self.local = models.place(copy.deepcopy(self.shared), device)
         self.pairs = list(zip(self.local.parameters(), self.shared.parameters(), strict=True))
-        self.obs = Observations(config.t_max + 1, pool.num_envs, pool.obs_shape, device).all
-        self.state = torch.zeros(pool.num_envs, self.local.state_size, device=device)
-        self.starts = torch.ones(pool.num_envs, dtype=torch.bool, device=device)
+        self.obs = Observations(config.t_max + 1, vector_env.num_envs, vector_env.obs_shape, device).all
+        self.state = torch.zeros(vector_env.num_envs, self.local.state_size, device=device)
+        self.starts = torch.ones(vector_env.num_envs, dtype=torch.bool, device=device)
 
     @torch.no_grad()
     def play(self) -> Segment:
         """Copies the shared weights, and plays `t_max` steps. A lone game's segment also ends with its episode."""
         for local, shared in self.pairs:
             local.copy_(shared)
-        config, device, first_state = self.config, self.device, self.state
-        starts, actions, rewards, games = [self.starts], [], [], []
-        self.obs[0] = upload(self.pool.obs, device)
-        uniforms = upload(torch.rand(config.t_max, 1, self.pool.num_envs, *self.pool.spaces.action_shape), device)
+        config = self.config
+        device = self.device
+        first_state = self.state
+        starts = [self.starts]
+        actions = []
+        rewards = []
+        games = []
+        self.obs[0] = upload(self.vector_env.obs, device)
+        uniforms = upload(
+            torch.rand(config.t_max, 1, self.vector_env.num_envs, *self.vector_env.spaces.action_shape), device
+        )
         for t, uniform in enumerate(uniforms):
             output = self.local(self.obs[t, None], self.state, self.starts[None])
             actions.append(output.distribution.sample(uniform)[0].cpu())
-            steps = self.pool.step(actions[-1].numpy())
+            steps = self.vector_env.step(actions[-1].numpy())
             ended = steps.terminated | steps.truncated
-            self.obs[t + 1], self.state, self.starts = upload(steps.obs, device), output.state, upload(ended, device)
+            self.obs[t + 1] = upload(steps.obs, device)
+            self.state = output.state
+            self.starts = upload(ended, device)
             rewards.append(steps.rewards.clip(-1, 1) if self.clips else steps.rewards.copy())
             if steps.truncated.any():
                 final = self.local(upload(steps.final_obs, device)[None], self.state, torch.zeros_like(starts[0])[None])
@@ -157,7 +173,8 @@ class Worker:
             games += [game for _, game in steps.games]
             if len(ended) == 1 and ended[0]:
                 break
-        taken, earned = upload(torch.stack(actions), device), upload(np.stack(rewards), device)
+        taken = upload(torch.stack(actions), device)
+        earned = upload(np.stack(rewards), device)
         return Segment(self.obs[: len(starts)], torch.stack(starts), first_state, taken, earned, games)
 
     def update(self, segment: Segment, step: int) -> dict[str, float]:
@@ -167,20 +184,21 @@ class Worker:
         terms = segment_loss(config, self.local, segment)
         terms["loss/total"].backward()
         terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.local.parameters(), config.max_grad_norm)
-        figures = torch.stack(list(terms.values())).detach().cpu()
-        if not figures.isfinite().all():
+        metrics = torch.stack(list(terms.values())).detach().cpu()
+        if not metrics.isfinite().all():
             raise FloatingPointError("the loss or its gradient is not finite, so it was not applied")
         for local, shared in self.pairs:
             shared.grad = local.grad.cpu()  # type: ignore[union-attr]
         optimisers.set_lr(self.optimiser, learning_rate(config, step))
         self.optimiser.step()
-        return dict(zip(terms, figures.tolist(), strict=True))
+        return dict(zip(terms, metrics.tolist(), strict=True))
 
 
 def segment_loss(config: Config, policy: models.A3cPolicy, segment: Segment) -> dict[str, Tensor]:
     """The loss ("loss/total"), summed over time and averaged over games, and the means of its parts."""
     output = policy(segment.obs, segment.first_state, segment.starts)  # its last state is dropped: that obs comes again
-    values, distribution = output.values[..., 0], output.distribution.first(len(segment.actions))
+    values = output.values[..., 0]
+    distribution = output.distribution.first(len(segment.actions))
     discounts = config.gamma * ~segment.starts[1:]
     advantages = returns.advantages(segment.rewards, discounts, values.detach(), config.gae_lambda)
     policy_loss = -distribution.log_prob(segment.actions) * advantages
@@ -197,16 +215,17 @@ def learning_rate(config: Config, step: int) -> float:
     return schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
 
 
-def work(link: Link, config: Config, shared: hogwild.SharedModel, first_step: int) -> None:
+def work(link: WorkerLink, config: Config, shared: hogwild.SharedModel, first_step: int) -> None:
     """A worker process's life. A continued run starts fresh games, from seeds that it has not used."""
     utils.set_up_threads(1)
-    device, count = utils.pick_device(config.device), config.envs_per_worker
+    device = utils.pick_device(config.device)
+    count = config.envs_per_worker
     first = (first_step * config.workers + link.index) * (count + 1)
     own_seed, *game_seeds = env_seeds(config.seed, count + 1, first=first)
     utils.Randomness(own_seed % 2**63, device)
-    with Pool(envs.factory(config.env, config), count, num_processes=1) as pool:
-        pool.reset(game_seeds)
-        worker = Worker(config, shared, pool, device)
+    with VectorEnv(envs.factory(config.env, config), count, num_processes=1) as vector_env:
+        vector_env.reset(game_seeds)
+        worker = Worker(config, shared, vector_env, device)
         while link.wait_for_work():
             segment = worker.play()
             link.add(segment.rewards.numel(), segment.games, worker.update(segment, link.step))
@@ -216,45 +235,53 @@ class Owner:
     """The process that logs, evaluates and saves. Its network and optimiser hold snapshots of the shared ones."""
 
     def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
-        self.config, self.device, self.factory = config, device, envs.factory(config.env, config)
-        (self.policy, self.optimiser), self.means = build(config, spaces), metrics.Means()
+        self.config = config
+        self.device = device
+        self.factory = envs.factory(config.env, config)
+        self.policy, self.optimiser = build(config, spaces)
+        self.means = Means()
         self.parts: dict[str, Any] = {"policy": self.policy, "optimiser": self.optimiser, "means": self.means}
 
     def warm_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
         """Gives a new policy's whitener its statistics, which then stay as they are. If stopped, it keeps none."""
-        if self.policy.whitener is not None and self.policy.whitener.count < 1:
-            with Pool(self.factory, 1) as pool:
-                whitener = copy.deepcopy(self.policy.whitener)
-                pool.reset(env_seeds(self.config.seed, 1, WARM_UP))
-                random, size = np.random.default_rng(self.config.seed), (self.config.warmup_steps, pool.num_actions)
+        if self.policy.obs_normaliser is not None and self.policy.obs_normaliser.count < 1:
+            with VectorEnv(self.factory, 1) as vector_env:
+                obs_normaliser = copy.deepcopy(self.policy.obs_normaliser)
+                vector_env.reset(env_seeds(self.config.seed, 1, WARM_UP))
+                random = np.random.default_rng(self.config.seed)
+                size = (self.config.warmup_steps, vector_env.num_actions)
                 for action in (
-                    random.uniform(-1, 1, size) if pool.spaces.continuous else random.integers(size[1], size=size[0])
+                    random.uniform(-1, 1, size)
+                    if vector_env.spaces.continuous
+                    else random.integers(size[1], size=size[0])
                 ):
                     if not go_on():
                         return
-                    whitener.observe(torch.from_numpy(pool.step(action).obs))
-                self.policy.whitener.load_state_dict(whitener.state_dict())
+                    obs_normaliser.observe(torch.from_numpy(vector_env.step(action).obs))
+                self.policy.obs_normaliser.load_state_dict(obs_normaliser.state_dict())
 
     @contextlib.contextmanager
-    def employing(self, run: Run) -> Iterator[Team]:
+    def employing(self, run: Run) -> Iterator[WorkerGroup]:
         """Starts the workers, and ends them however the block ends. If one fails, what they have learned is saved."""
         self.shared = hogwild.SharedModel(self.policy, self.optimiser)
         config = self.config
         try:
-            with Team(config.workers, run.step, config.hang_seconds, work, config, self.shared, run.step) as team:
-                while run.active and not team.idle:
-                    team.listen()
+            with WorkerGroup(
+                config.workers, run.step, config.hang_seconds, work, config, self.shared, run.step
+            ) as workers:
+                while run.active and not workers.idle:
+                    workers.listen()
                 run.start_training()
-                yield team
+                yield workers
         except WorkerError as error:
-            self.gather(team, run)
+            self.gather(workers, run)
             run.save()
             raise RunError(f"{error}\nThe run is saved at step {run.step:,}, and --resume continues it.") from None
-        self.gather(team, run)
+        self.gather(workers, run)
 
-    def gather(self, team: Team, run: Run) -> None:
+    def gather(self, workers: WorkerGroup, run: Run) -> None:
         """Counts what the workers have reported, and takes a snapshot."""
-        for report in team.take_reports():
+        for report in workers.take_reports():
             run.advance(report.steps, report.games)
             self.means.merge(report.means)
         self.shared.copy_to(self.policy, self.optimiser)
@@ -271,7 +298,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     utils.Randomness(config.seed, device)
-    spaces, num_envs = probe(envs.factory(config.env, config)), config.side_by_side
+    spaces = probe(envs.factory(config.env, config))
+    num_envs = config.side_by_side
     segments = Observations.size(config.t_max + 1, num_envs, spaces.obs_shape)
     advice = "Lower --workers, --envs-per-worker or --t-max."
     footprint = memory.require(config.workers * WORKER_BYTES + segments, "the team of workers", advice, num_envs, CPU)
@@ -280,16 +308,17 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     owner = Owner(config, spaces, device)
     shard.require_shared(3 * sum(weight.nbytes for weight in owner.policy.parameters()), "Use a smaller network.")
     where = f"{config.workers} worker{'s' * (config.workers > 1)} on {utils.device_name(device, threads=1)}"
-    with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.blueprint}, where) as run:
+    with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.init_kwargs}, where) as run:
         run.announce(envs.describe(config.env, config), footprint)
         owner.warm_up(lambda: run.active)
         if run.active:
-            with owner.employing(run) as team:
+            with owner.employing(run) as workers:
                 while run.active:
-                    team.allow(limit := run.next_multiple(config.eval_steps))
-                    team.listen()
-                    owner.gather(team, run)
-                    settled = run.step < limit or team.idle
+                    limit = run.next_multiple(config.eval_steps)
+                    workers.allow(limit)
+                    workers.listen()
+                    owner.gather(workers, run)
+                    settled = run.step < limit or workers.idle
                     due = settled and run.due(config.log_steps, config.eval_steps)
                     if due and (not run.due(config.eval_steps) or owner.evaluate(run)):
                         run.log(owner.means.take() | {"optimiser/lr": learning_rate(config, run.step)})
@@ -300,7 +329,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*flags.parse_trainer(Config, "a3c", PRESETS, argv, __doc__))
+        train(*command_line.parse_trainer(Config, "a3c", PRESETS, argv, __doc__))
 
 
 if __name__ == "__main__":

@@ -19,20 +19,22 @@ from torch import Tensor
 
 import envs
 import models
-from atarilab.analysis import evaluation, maze_maps, players
+from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
+from atarilab.environments.games import Game
+from atarilab.environments.vector import VectorEnv, env_seeds, probe
 from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.learning import graphs, optimisers, q_heads, q_losses, ranks, schedules
+from atarilab.learning import graphs, memory, optimisers, q_heads, q_losses, ranks, schedules
+from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
-from atarilab.runs import flags, memory, metrics, signals
+from atarilab.playing import evaluation, maze_maps, players
+from atarilab.runs import command_line
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
-from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
-from atarilab.worlds.games import Game
-from atarilab.worlds.pool import Pool, env_seeds, probe
+from atarilab.system import signals
 
 PRESETS = Path(__file__).parent / "configs" / "dqn"
 PROBED_STATES = 128  # in which a hidden unit must fire to count as alive
@@ -154,7 +156,8 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
         super().__post_init__()
         if self.v_min >= self.v_max:
             raise UsageError(f"--v-min {self.v_min:g} must be below --v-max {self.v_max:g}.")
-        if self.learning_starts < (least := self.num_envs * self.n_step):
+        least = self.num_envs * self.n_step
+        if self.learning_starts < least:
             raise UsageError(f"--learning-starts must be at least --num-envs x --n-step, which is {least}.")
         if self.replay_size < self.smallest_replay:
             raise UsageError(f"--replay-size must be at least {self.smallest_replay} with these settings.")
@@ -183,7 +186,8 @@ class Agent:
     """The two networks, and how the online one learns from a batch."""
 
     def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         head: dict[str, Any] = {"kind": config.head}
         if config.head == "c51":
             head |= {"atoms": config.atoms, "low": config.v_min, "high": config.v_max}
@@ -204,11 +208,12 @@ class Agent:
             "rmsprop": lambda: optimisers.RMSprop(*common, config.rmsprop_decay, centred=True),
             "torch-rmsprop": lambda: optimisers.TorchRMSprop(*common, config.rmsprop_decay, capturable=captured),
         }[config.optimiser]()
-        self.blueprints, self.bonus = {"online": network.blueprint}, None
+        self.init_kwargs = {"online": network.init_kwargs}
+        self.bonus = None
         if config.bonus != "none":
             frame_shape = envs.frame_shape(config.env, config, obs_shape)
-            self.blueprints["bonus"] = catalogue.blueprint(config, frame_shape, num_actions, prefer_state=False)
-            self.bonus = models.place(catalogue.build(**self.blueprints["bonus"]), device)
+            self.init_kwargs["bonus"] = catalogue.init_kwargs(config, frame_shape, num_actions, prefer_state=False)
+            self.bonus = models.place(catalogue.build(**self.init_kwargs["bonus"]), device)
         optimism.check(config, self.bonus)
         self._loss = torch.compile(q_loss) if config.compile else q_loss
         self.update: Callable[..., dict[str, Tensor]] = graphs.Captured(self._update) if captured else self._update
@@ -233,8 +238,11 @@ class Agent:
 
 def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
     """Each transition's loss and priority, and the online Q-values [K * B, A]. Every pass draws its own noise."""
-    config, online, target = agent.config, agent.online, agent.target
-    now, batch = online(batch.obs), batch.for_members(online.members)
+    config = agent.config
+    online = agent.online
+    target = agent.target
+    now = online(batch.obs)
+    batch = batch.for_members(online.members)
     with torch.no_grad():
         encoded = target.encode(batch.next_obs)
         future = judge = target.estimate(*encoded)
@@ -257,18 +265,21 @@ def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
 
 
 class Learner:
-    """Plays the pool into the replay, and makes the updates that the steps have earned."""
+    """Plays the vector env into the replay, and makes the updates that the steps have earned."""
 
-    def __init__(self, agent: Agent, pool: Pool, replay: Replay) -> None:
-        self.agent, self.pool, self.replay, self.config = agent, pool, replay, agent.config
+    def __init__(self, agent: Agent, vector_env: VectorEnv, replay: Replay) -> None:
+        self.agent = agent
+        self.vector_env = vector_env
+        self.replay = replay
+        self.config = agent.config
         self.random = np.random.default_rng(self.config.seed)
-        self.means = metrics.Means()
-        self.action_counts = np.zeros(pool.num_actions, np.int64)
+        self.means = Means()
+        self.action_counts = np.zeros(vector_env.num_actions, np.int64)
         self.updates = 0
-        self.members = self.random.integers(agent.online.members, size=pool.num_envs)  # whom each episode follows
+        self.members = self.random.integers(agent.online.members, size=vector_env.num_envs)  # whom each episode follows
         self.clips = envs.clips(self.config.env, self.config.clip_rewards)
         self.explorer = agent.bonus and ReplayBonus(agent.bonus, replay, self.config, self.clips, agent.device)
-        obs = pool.reset(env_seeds(self.config.seed, pool.num_envs))
+        obs = vector_env.reset(env_seeds(self.config.seed, vector_env.num_envs))
         replay.start(obs, self.explorer.keys(obs, np.arange(len(obs)), starts=True) if self.explorer else None)
 
     @torch.no_grad()
@@ -276,20 +287,21 @@ class Learner:
         """Chooses the actions, and sets the workers stepping."""
 
         def greedy() -> np.ndarray:
-            q = self.agent.online.by_member(self.agent.online(upload(self.pool.obs, self.agent.device)).q)
+            q = self.agent.online.by_member(self.agent.online(upload(self.vector_env.obs, self.agent.device)).q)
             if self.explorer and optimism.acts(self.config):
                 q = q + self.explorer.for_acting()
             return q.argmax(2).cpu().numpy()[self.members, np.arange(len(self.members))]
 
-        shape = self.pool.num_envs, self.pool.num_actions
+        shape = self.vector_env.num_envs, self.vector_env.num_actions
         actions = selection.epsilon_greedy(greedy, shape, epsilon_at(self.config, step), self.random)
-        self.action_counts += np.bincount(actions, minlength=self.pool.num_actions)
-        self.pool.send(actions, self.pool.groups[0])
+        self.action_counts += np.bincount(actions, minlength=self.vector_env.num_actions)
+        self.vector_env.send(actions, self.vector_env.groups[0])
         return actions
 
     def learn(self, step: int) -> None:
         """Makes every update that is due by `step`. Each has a step of its own, whatever the number of environments."""
-        config, agent = self.config, self.agent
+        config = self.config
+        agent = self.agent
         while (since_start := self.updates * config.steps_per_update) <= step - config.learning_starts:
             previous = (self.updates - 1) * config.steps_per_update
             if since_start // config.target_steps != previous // config.target_steps:
@@ -297,37 +309,39 @@ class Learner:
             beta = schedules.linear(
                 config.priority_beta, config.priority_beta_end, config.learning_starts + since_start, config.total_steps
             )
-            slots = self.replay.draw(config.batch_size, self.random)
+            slots = self.replay.sample(config.batch_size, self.random)
             batch = self.replay.batch(slots, beta, agent.device)
-            figures = agent.update(*self.explorer.add_to(batch, slots) if self.explorer else batch)
-            self.replay.prioritise(slots, priorities := figures["replay/priority"])
-            self.means.add(figures | {"replay/priority": priorities.mean(), "replay/weight": batch.weights.mean()})
+            metrics = agent.update(*self.explorer.add_to(batch, slots) if self.explorer else batch)
+            priorities = metrics["replay/priority"]
+            self.replay.prioritise(slots, priorities)
+            self.means.add(metrics | {"replay/priority": priorities.mean(), "replay/weight": batch.weights.mean()})
             self.updates += 1
 
     def store(self, actions: np.ndarray) -> list[Game]:
         """Finishes the step that `act` began, and returns the games that ended."""
-        steps = self.pool.receive(self.pool.groups[0])
+        steps = self.vector_env.receive(self.vector_env.groups[0])
         rewards = (steps.rewards.clip(-1, 1) if self.clips else steps.rewards) - self.config.subtract_reward
         keys = self.explorer.step_keys(steps) if self.explorer else ()
         slots = self.replay.add(actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs, *keys)
         if self.explorer:
             self.explorer.visit(slots)
-        if (ended := steps.terminated | steps.truncated).any():
+        ended = steps.terminated | steps.truncated
+        if ended.any():
             self.members[ended] = self.random.integers(self.agent.online.members, size=ended.sum())
         return [game for _, game in steps.games]
 
     def dead_units(self) -> float:
         """Probes the online network with replayed states. It draws from no generator that training uses."""
-        slots = self.replay.draw(PROBED_STATES, np.random.default_rng(0))
+        slots = self.replay.sample(PROBED_STATES, np.random.default_rng(0))
         return self.agent.online.dead_units(self.replay.batch(slots, 0.0, self.agent.device).obs)
 
-    def take_figures(self, step: int, action_names: Sequence[str]) -> dict[str, float]:
+    def pop_metrics(self, step: int, action_names: Sequence[str]) -> dict[str, float]:
         """What has happened since the last log point."""
         shares = self.action_counts / self.action_counts.sum()
         self.action_counts[:] = 0
         return {
             **self.means.take(),
-            **(self.explorer.take_figures() if self.explorer else {}),
+            **(self.explorer.pop_metrics() if self.explorer else {}),
             **({"noise/sigma": self.agent.online.mean_sigma()} if self.config.noisy else {}),
             **({"q/dead_units": self.dead_units()} if self.updates else {}),
             "optimiser/updates": self.updates,
@@ -348,13 +362,15 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.random.bit_generator.state = state["random"]
         self.means.load_state_dict(state["means"])
-        self.updates, self.action_counts[:] = state["updates"], state["action_counts"]
+        self.updates = state["updates"]
+        self.action_counts[:] = state["action_counts"]
         self.members[:] = state["members"]
 
 
 def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) -> tuple[Replay, str]:
     """The replay, and the run's expected memory in words. One that cannot fit is refused, with a size that would."""
-    stack, frame_shape = envs.stack_depth(config.env, config), envs.frame_shape(config.env, config, obs_shape)
+    stack = envs.stack_depth(config.env, config)
+    frame_shape = envs.frame_shape(config.env, config, obs_shape)
     each = Replay.bytes_per_step(frame_shape)
     per_pixel = 250 if config.encoder == "impala" else 12  # bytes of an update's activations, from profiles
     per_quantile = 60_000 * config.quantiles * config.bootstrap_heads * (config.head == "iqn")
@@ -365,7 +381,8 @@ def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) 
         and config.replay_device != "gpu"
         and (config.replay_device == "host" or config.replay_size > fits)
     ):
-        device, activations = torch.device("cpu"), 0
+        device = torch.device("cpu")
+        activations = 0
         fits = memory.room(config.num_envs, device) // each
     advice = f"--replay-size {(advised := memory.round_down(0.9 * fits))} would fit."
     if advised < config.smallest_replay:
@@ -390,12 +407,12 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         raise UsageError(f"{config.env} has continuous (Box) actions. Use train_rnd.py or train_a3c.py for those.")
     agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
     replay, footprint = make_replay(config, spaces.obs_shape, device)
-    with Pool(factory, config.num_envs, config.env_processes) as pool:
-        learner = Learner(agent, pool, replay)
+    with VectorEnv(factory, config.num_envs, config.env_processes) as vector_env:
+        learner = Learner(agent, vector_env, replay)
         parts: dict[str, Any] = {"online": agent.online, "target": agent.target, "optimiser": agent.optimiser}
-        parts |= {"learner": learner, "replay": replay, "pool": pool, "random": random}
+        parts |= {"learner": learner, "replay": replay, "pool": vector_env, "random": random}
         parts |= {"bonus": agent.bonus, "explorer": learner.explorer} if agent.bonus else {}
-        with Run("dqn", config, run_dir, parts, agent.blueprints, utils.device_name(device)) as run:
+        with Run("dqn", config, run_dir, parts, agent.init_kwargs, utils.device_name(device)) as run:
             run.announce(envs.describe(config.env, config), footprint)
             warn_of_idle_settings(config)
             run.start_training()
@@ -408,7 +425,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
                 elif not run.due(config.eval_steps) or evaluate(agent, run):
                     if maze_maps.is_maze(config.env) and run.due(config.eval_steps or config.total_steps):
                         maze_maps.write(run, factory, copy.deepcopy(agent.online).eval(), agent.bonus, config)
-                    run.log(learner.take_figures(run.step, spaces.action_names))
+                    run.log(learner.pop_metrics(run.step, spaces.action_names))
                 run.save_if_due()
     return run.dir
 
@@ -433,7 +450,7 @@ def warn_of_idle_settings(config: Config) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*flags.parse_trainer(Config, "dqn", PRESETS, argv, __doc__))
+        train(*command_line.parse_trainer(Config, "dqn", PRESETS, argv, __doc__))
 
 
 if __name__ == "__main__":

@@ -20,24 +20,27 @@ from torch import Tensor
 
 import envs
 import models
-from atarilab.analysis import evaluation, players
+from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
+from atarilab.environments import games, rooms
+from atarilab.environments.vector import Spaces, VectorEnv, env_seeds, probe
 from atarilab.errors import UsageError, exit_status, note
-from atarilab.learning import minibatches, optimisers, policy_losses, ranks, returns, schedules
+from atarilab.learning import memory, minibatches, optimisers, policy_losses, ranks, returns, schedules
+from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
+from atarilab.playing import evaluation, players
 from atarilab.routes import settings
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Practice
-from atarilab.runs import checkpoints, flags, memory, metrics, signals
+from atarilab.runs import checkpoints, command_line
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run
-from atarilab.runs.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
-from atarilab.worlds import games, rooms
-from atarilab.worlds.pool import Pool, Spaces, env_seeds, probe
+from atarilab.system import signals
 
 PRESETS = Path(__file__).parent / "configs" / "route"
-_IMITATION_BATCH, _SMOOTHING = 32, 0.1
+_IMITATION_BATCH = 32
+_SMOOTHING = 0.1
 _STARTS_EACH = 6  # queued in an environment for a rollout
 
 
@@ -89,7 +92,8 @@ class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
             raise UsageError(f"--cells ram has a map of {rooms.MAPPED_GAME} only. Use --cells screen.")
         if self.life_loss_terminal:
             raise UsageError("--life-loss-terminal means nothing here, as a lost life always ends an attempt. Drop it.")
-        if (finding := self.search_steps + self.shorten_steps) >= self.total_steps:
+        finding = self.search_steps + self.shorten_steps
+        if finding >= self.total_steps:
             raise UsageError(
                 f"--search-steps and --shorten-steps take up to {finding:,}. Raise --total-steps above that."
             )
@@ -100,7 +104,8 @@ class Agent:
     """The policy, and its two lessons: the route's actions, and its own rollouts."""
 
     def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         policy = models.PpoPolicy(spaces.obs_shape, spaces.num_actions, config.encoder, False, "linear", 1)
         self.policy = models.place(policy, device)
         self.optimiser = optimisers.Adam(policy.parameters(), config.lr, 1e-5)
@@ -133,11 +138,16 @@ class Agent:
 class Student:
     """Learns the finder's route, once that is final."""
 
-    def __init__(self, agent: Agent, finder: Finder, pool: Pool, random: np.random.Generator) -> None:
-        self.agent, self.finder, self.pool, self.random, self.config = agent, finder, pool, random, agent.config
+    def __init__(self, agent: Agent, finder: Finder, vector_env: VectorEnv, random: np.random.Generator) -> None:
+        self.agent = agent
+        self.finder = finder
+        self.vector_env = vector_env
+        self.random = random
+        self.config = agent.config
         self.curriculum: Curriculum | None = None
-        self.imitations_left, self.first_step = self.config.imitation_updates, 0
-        self.means = metrics.Means()
+        self.imitations_left = self.config.imitation_updates
+        self.first_step = 0
+        self.means = Means()
 
     @property
     def practising(self) -> bool:
@@ -148,18 +158,20 @@ class Student:
         """Starts the first attempts."""
         self.first_step = step
         self._deal(self._take_route())
-        self.pool.reset(env_seeds(self.config.seed, self.pool.num_envs))
+        self.vector_env.reset(env_seeds(self.config.seed, self.vector_env.num_envs))
 
     def _take_route(self) -> Curriculum:
-        actions, steps = self.finder.actions, self.finder.steps
+        actions = self.finder.actions
+        steps = self.finder.steps
         self.curriculum = Curriculum(actions, steps, self.config.own_starts)
         self.agent.show(np.stack([step.obs for step in steps[:-1]]), actions[1:])
-        self.pool.call("follow", [(self.curriculum.course,)] * self.pool.num_envs)
+        self.vector_env.call("follow", [(self.curriculum.course,)] * self.vector_env.num_envs)
         return self.curriculum
 
     def _deal(self, curriculum: Curriculum) -> None:
-        starts = curriculum.deal(_STARTS_EACH * (count := self.pool.num_envs), self.random)
-        self.pool.call("queue", [(starts[first::count],) for first in range(count)])
+        count = self.vector_env.num_envs
+        starts = curriculum.deal(_STARTS_EACH * count, self.random)
+        self.vector_env.call("queue", [(starts[first::count],) for first in range(count)])
 
     def imitate(self) -> None:
         """One of the updates that come before practice."""
@@ -170,20 +182,21 @@ class Student:
     def practise(self, step: int) -> int:
         """One rollout and its update. Returns the steps that it took."""
         assert self.curriculum is not None
-        collect(self.agent, self.pool)
-        for report in self.pool.call("report"):
+        collect(self.agent, self.vector_env)
+        for report in self.vector_env.call("report"):
             self.curriculum.absorb(*report)
         self._deal(self.curriculum)
         left = schedules.linear(1.0, 0.0, step - self.first_step, self.config.total_steps - self.first_step)
         self.means.add(update(self.agent, left))
         return self.agent.rollout.rewards.numel()
 
-    def take_figures(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """What has happened since the last log point."""
-        return self.means.take() | (self.curriculum.figures() if self.curriculum else {})
+        return self.means.take() | (self.curriculum.metrics() if self.curriculum else {})
 
     def state_dict(self) -> dict[str, Any]:
-        curriculum, counts = self.curriculum and self.curriculum.state_dict(), [self.imitations_left, self.first_step]
+        curriculum = self.curriculum and self.curriculum.state_dict()
+        counts = [self.imitations_left, self.first_step]
         return {"curriculum": curriculum, "counts": counts, "means": self.means.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -194,29 +207,36 @@ class Student:
 
 
 @torch.no_grad()
-def collect(agent: Agent, pool: Pool) -> None:
+def collect(agent: Agent, vector_env: VectorEnv) -> None:
     """Fills the rollout."""
-    rollout, device = agent.rollout, agent.device
+    rollout = agent.rollout
+    device = agent.device
     uniform = upload(torch.rand(rollout.rewards.shape), device)
-    rollout.obs.all[0] = upload(pool.obs, device)
+    rollout.obs.all[0] = upload(vector_env.obs, device)
     rollout.final_values.zero_()
     for t in range(len(uniform)):
         output = agent.forward(rollout.obs.all[t])
         actions = output.distribution.sample(uniform[t, None])
-        rollout.values[t], rollout.actions[t] = output.values[0], actions[0]
+        rollout.values[t] = output.values[0]
+        rollout.actions[t] = actions[0]
         rollout.log_probs[t] = output.distribution.log_prob(actions)[0]
-        steps = pool.step(actions[0].cpu().numpy())
-        rollout.obs.all[t + 1], rollout.rewards[t] = upload(steps.obs, device), upload(steps.rewards, device)
+        steps = vector_env.step(actions[0].cpu().numpy())
+        rollout.obs.all[t + 1] = upload(steps.obs, device)
+        rollout.rewards[t] = upload(steps.rewards, device)
         rollout.starts[t + 1] = upload(steps.terminated | steps.truncated, device)
-        if len(cut := np.flatnonzero(steps.truncated)):
+        cut = np.flatnonzero(steps.truncated)
+        if len(cut):
             rollout.final_values[t, cut] = agent.forward(upload(steps.final_obs[cut], device)).values[0, :, 0]
     rollout.values[-1] = agent.forward(rollout.obs.all[-1]).values[0]
 
 
 def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
     """PPO and imitation on the rollout, with the share `left` of the practice still to come. Returns means."""
-    config, rollout, values = agent.config, agent.rollout, agent.rollout.values[..., 0]
-    rewards, discounts = rollout.rewards + config.gamma * rollout.final_values, config.gamma * ~rollout.starts[1:]
+    config = agent.config
+    rollout = agent.rollout
+    values = agent.rollout.values[..., 0]
+    rewards = rollout.rewards + config.gamma * rollout.final_values
+    discounts = config.gamma * ~rollout.starts[1:]
     advantages = returns.advantages(rewards, discounts, values, config.gae_lambda)
     targets = advantages + values[:-1]
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
@@ -230,7 +250,8 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
                 for name, value in terms.items():
                     sums[name] += value.detach() / minibatch.numel()
             if config.imitation_weight:
-                (left * config.imitation_weight * (imitation := agent.imitation_loss())).backward()
+                imitation = agent.imitation_loss()
+                (left * config.imitation_weight * imitation).backward()
                 sums["loss/imitation"] += imitation.detach()
             sums["optimiser/grad_norm"] += agent.step()
     return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {
@@ -243,11 +264,13 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
 
 def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, targets: Tensor, left: float) -> dict[str, Tensor]:
     """PPO's loss ("loss/total") and its parts, summed over the samples at the flat indices `chunk` [1, M]."""
-    config, rollout = agent.config, agent.rollout
+    config = agent.config
+    rollout = agent.rollout
     output = agent.forward(rollout.obs.take(chunk[0]))
     log_probs = output.distribution.log_prob(rollout.actions.flatten()[chunk])
     ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
-    entropy, value_error = output.distribution.entropy().sum(), (output.values[..., 0] - targets).square().sum()
+    entropy = output.distribution.entropy().sum()
+    value_error = (output.values[..., 0] - targets).square().sum()
     return {
         "loss/total": ppo.loss.sum() + config.value_weight * value_error - left * config.entropy_weight * entropy,
         "loss/value_ext": value_error,
@@ -261,31 +284,40 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     ranks.refuse()
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
-    random, planning = utils.Randomness(config.seed, device), np.random.default_rng(config.seed)
-    spaces = probe(make_game := envs.factory(config.env, config))
+    random = utils.Randomness(config.seed, device)
+    planning = np.random.default_rng(config.seed)
+    make_game = envs.factory(config.env, config)
+    spaces = probe(make_game)
     if not games.atari_game(config.env):
         raise UsageError(
             f"{config.env} is no Atari game, and the search needs the emulator's states. Use train_rnd.py."
         )
     size = Observations.size(config.rollout_steps + 1, config.num_envs, spaces.obs_shape)
     footprint = memory.require(size, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
-    agent, clip = Agent(config, spaces, device), envs.clips(config.env, config.clip_rewards)
+    agent = Agent(config, spaces, device)
+    clip = envs.clips(config.env, config.clip_rewards)
     factory = functools.partial(Practice, make_game, settings.RouteConfig.subset_of(config.values()), clip)
-    with contextlib.closing(make_game()) as game, Pool(factory, config.num_envs, config.env_processes) as pool:
-        pool.reset(seeds := env_seeds(config.seed, config.num_envs))
+    with (
+        contextlib.closing(make_game()) as game,
+        VectorEnv(factory, config.num_envs, config.env_processes) as vector_env,
+    ):
+        seeds = env_seeds(config.seed, config.num_envs)
+        vector_env.reset(seeds)
         game.reset(seed=seeds[0])
-        finder = Finder(config, game, pool, planning)
-        student = Student(agent, finder, pool, planning)
+        finder = Finder(config, game, vector_env, planning)
+        student = Student(agent, finder, vector_env, planning)
         parts: dict[str, Any] = {"policy": agent.policy, "optimiser": agent.optimiser, "finder": finder}
-        parts |= {"student": student, "pool": pool, "random": random}
-        with Run("route", config, run_dir, parts, {"policy": agent.policy.blueprint}, utils.device_name(device)) as run:
+        parts |= {"student": student, "pool": vector_env, "random": random}
+        with Run(
+            "route", config, run_dir, parts, {"policy": agent.policy.init_kwargs}, utils.device_name(device)
+        ) as run:
             run.announce(envs.describe(config.env, config), footprint)
             run.start_training()
             while run.active:
                 if run.due(config.log_steps, config.eval_steps):
                     scored = student.practising and run.due(config.eval_steps or config.total_steps)
                     if not scored or evaluate(agent, run):
-                        run.log(finder.figures() | student.take_figures())
+                        run.log(finder.metrics() | student.pop_metrics())
                 elif not finder.done:
                     run.advance(finder.play_round(), activity=finder.summary())
                 elif not student.curriculum:
@@ -303,7 +335,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
 
 def evaluate(agent: Agent, run: Run) -> bool:
     """Whole games from the true start, the only ones that are scored. False if the run was stopped meanwhile."""
-    config, player = agent.config, players.PolicyPlayer(agent.policy, agent.device)
+    config = agent.config
+    player = players.PolicyPlayer(agent.policy, agent.device)
     return evaluation.evaluate_run(run, player, envs.factory(config.env, config), config, as_episodes=True)
 
 
@@ -316,7 +349,7 @@ def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*flags.parse_trainer(Config, "route", PRESETS, argv, __doc__, network_settings))
+        train(*command_line.parse_trainer(Config, "route", PRESETS, argv, __doc__, network_settings))
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 from atarilab.errors import UsageError
-from atarilab.runs import machine
+from atarilab.system import machine
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class Randomness:
@@ -49,7 +50,8 @@ def pick_device(name: str) -> torch.device:
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    count = torch.cuda.device_count()
     if index >= count:
         raise UsageError(f"--device {name}: torch {torch.__version__} sees {count} GPUs here. Use --device auto.")
     torch.cuda.set_device(index)

@@ -7,5 +7,5 @@ import gymnasium
 
 __version__ = "0.1.0"
 
-gymnasium.register("atarilab/Chain-v0", "atarilab.worlds.chain:Chain", max_episode_steps=109)
-gymnasium.register("atarilab/Maze-v0", "atarilab.worlds.maze:Maze", max_episode_steps=250)
+gymnasium.register("atarilab/Chain-v0", "atarilab.environments.chain:Chain", max_episode_steps=109)
+gymnasium.register("atarilab/Maze-v0", "atarilab.environments.maze:Maze", max_episode_steps=250)

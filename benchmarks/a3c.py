@@ -4,7 +4,8 @@ import tyro
 
 from benchmarks import measure
 
-UNTIMED_STEPS, STEPS = 800, 8000
+UNTIMED_STEPS = 800
+STEPS = 8000
 FLAGS = f"--device cpu --log-steps {UNTIMED_STEPS} --eval-steps 0"
 
 

@@ -4,7 +4,8 @@ import tyro
 
 from benchmarks import measure
 
-UNTIMED_STEPS, STEPS = 800, 1600
+UNTIMED_STEPS = 800
+STEPS = 1600
 FLAGS = f"--log-steps {UNTIMED_STEPS} --eval-steps 0 --replay-size 100k --learning-starts 600"
 FLAGS += " --epsilon-start 0.01 --epsilon-end 0.01"
 

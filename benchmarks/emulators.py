@@ -1,4 +1,4 @@
-"""The worker pool beside ale-py's C++ AtariVectorEnv: environment steps/s under random actions, on the same cores."""
+"""The vector env beside ale-py's own `AtariVectorEnv`, with no network: steps a second on Montezuma's Revenge."""
 
 import contextlib
 import time
@@ -9,8 +9,8 @@ import tyro
 from ale_py.vector_env import AtariVectorEnv
 
 import envs
-from atarilab.runs import machine
-from atarilab.worlds.pool import Pool, env_seeds
+from atarilab.environments.vector import VectorEnv, env_seeds
+from atarilab.system import machine
 from benchmarks import measure
 
 
@@ -27,12 +27,12 @@ def main(game: str = "montezuma_revenge", num_envs: int = 32, rounds: int = 20, 
     peer = AtariVectorEnv(
         game, num_envs, num_threads=machine.cores(), repeat_action_probability=0.25, noop_max=0, use_fire_reset=False
     )
-    with contextlib.closing(peer), Pool(envs.factory(game, envs.EnvConfig()), num_envs) as pool:
+    with contextlib.closing(peer), VectorEnv(envs.factory(game, envs.EnvConfig()), num_envs) as vector_env:
         peer.reset(seed=0)
-        pool.reset(env_seeds(0, num_envs))
-        contestants: dict[str, Callable[[np.ndarray], object]] = {"AtariVectorEnv": peer.step, "Pool": pool.step}
+        vector_env.reset(env_seeds(0, num_envs))
+        contestants: dict[str, Callable[[np.ndarray], object]] = {"AtariVectorEnv": peer.step, "Pool": vector_env.step}
         seconds: dict[str, list[float]] = {name: [] for name in contestants}
-        for turn in np.random.default_rng(0).integers(pool.num_actions, size=(1 + rounds, steps, num_envs)):
+        for turn in np.random.default_rng(0).integers(vector_env.num_actions, size=(1 + rounds, steps, num_envs)):
             for name, step in contestants.items():
                 start = time.perf_counter()
                 for actions in turn:

@@ -56,8 +56,10 @@ class Trial:
 
     def kill(self, chance: random.Random) -> str | None:
         """Starts the command and kills it. Returns how, or None if it finished first."""
-        process, begun = self.start(), time.time()
-        number, moment = chance.choice([signal.SIGKILL, signal.SIGTERM]), chance.choice(["start", "save", "any", "any"])
+        process = self.start()
+        begun = time.time()
+        number = chance.choice([signal.SIGKILL, signal.SIGTERM])
+        moment = chance.choice(["start", "save", "any", "any"])
         while process.poll() is None and ("Run folder" if moment == "start" else "training ") not in self.output():
             time.sleep(0.005)
         time.sleep(chance.uniform(0, 0.1 if moment == "start" else 0.5))
@@ -88,7 +90,7 @@ class Trial:
         checkpoint = checkpoints.locate(self.folder)[0]
         with (self.folder / "episodes.csv").open() as file:
             games = [[step, *rest] for step, _, *rest in csv.reader(file)]
-        weights = {f"{part}.{name}": v for part in checkpoint.blueprints for name, v in checkpoint.parts[part].items()}
+        weights = {f"{part}.{name}": v for part in checkpoint.init_kwargs for name, v in checkpoint.parts[part].items()}
         return {name: value.numpy().tobytes() for name, value in weights.items() if torch.is_tensor(value)}, games
 
 
@@ -112,8 +114,10 @@ def run_case(name: str, kills: int, scratch: Path, chance: random.Random) -> Cou
     """Runs and kills until `kills` have landed, in as many runs as that takes. Any difference ends the program."""
     script, *flags = f"{CASES[name][0]} {COMMON} --total-steps {CASES[name][1] * (kills + 1)}".split()
     command = [sys.executable, str(measure.ROOT / script), *flags]
-    unbroken, shared_memory = Trial(command, scratch / name), set(Path("/dev/shm").glob("*"))
-    if exact := name != "A3C":
+    unbroken = Trial(command, scratch / name)
+    shared_memory = set(Path("/dev/shm").glob("*"))
+    exact = name != "A3C"
+    if exact:
         unbroken.finish()
     landed: Counter[str] = Counter()
     while landed.total() < kills:
@@ -123,7 +127,8 @@ def run_case(name: str, kills: int, scratch: Path, chance: random.Random) -> Cou
         trial.finish()
         if "inished" not in trial.output() or (exact and trial.result() != unbroken.result()):
             raise SystemExit(f"{name}: the killed run differs from the unbroken one, or did not finish.")
-    if left := set(Path("/dev/shm").glob("*")) - shared_memory:
+    left = set(Path("/dev/shm").glob("*")) - shared_memory
+    if left:
         raise SystemExit(f"shared memory was left behind: {left}")
     return landed
 

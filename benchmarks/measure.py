@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from atarilab.runs import machine
+from atarilab.system import machine
 
 ROOT = Path(__file__).resolve().parent.parent
 MIB = 2**20
@@ -87,7 +87,8 @@ def print_machine() -> None:
 
 def print_row(name: str, measurement: Measurement, baseline: Measurement) -> None:
     """One contestant, with its ratios to the baseline."""
-    speed, peak = measurement.steps_per_s, measurement.peak_mib
+    speed = measurement.steps_per_s
+    peak = measurement.peak_mib
     print(
         f"{name:<28}{speed:>8,.1f} steps/s ({speed / baseline.steps_per_s:.2f}x)"
         f"{peak:>8,.0f} MiB ({peak / baseline.peak_mib:.2f}x)",

@@ -4,7 +4,8 @@ import tyro
 
 from benchmarks import measure
 
-NUM_ENVS, UPDATES = 32, 3
+NUM_ENVS = 32
+UPDATES = 3
 BATCH = NUM_ENVS * 128
 FLAGS = f"--num-envs {NUM_ENVS} --warmup-steps 128"
 

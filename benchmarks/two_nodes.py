@@ -43,14 +43,16 @@ def main(flags: str = "--config laptop --warmup-steps 16", iteration: int = 4096
     measure.print_machine()
     flags += f" --total-steps {iteration * iterations} --threads 1 --env-processes 1 --checkpoint-minutes 0.1"
     with tempfile.TemporaryDirectory() as name:
-        nodes = _start(flags, run := Path(name) / "run")
+        run = Path(name) / "run"
+        nodes = _start(flags, run)
         while len(_points(run)) < iterations // 2 and nodes[0].poll() is None:
             time.sleep(0.05)
         family = [process for node in nodes for process in node.children(recursive=True)]
         nodes[1].children()[0].kill()
         print(f"Killed rank 1 at step {_points(run)[-1]['step']:,}. The nodes exit with", [n.wait(120) for n in nodes])
         faults.require_ended(family)
-        statuses, output = [node.wait() for node in _start(flags, run)], (run.parent / "output").read_text()
+        statuses = [node.wait() for node in _start(flags, run)]
+        output = (run.parent / "output").read_text()
         if any(statuses) or [point["step"] for point in _points(run)] != [
             iteration * (k + 1) for k in range(iterations)
         ]:

@@ -17,7 +17,7 @@ class Surprise(Bonus):
         self.model = nn.Sequential(nn.Linear(size + setup.num_actions, 64), nn.ReLU(), nn.Linear(64, size))
 
     def loss(self, steps: Transitions) -> Tensor:
-        now, then = (states.frames.flatten(1).float() for states in (steps.now, steps.next))
+        now, then = (states.frames.flatten(1).float() for states in (steps.state, steps.next_state))
         action = nn.functional.one_hot(steps.actions, self.setup.num_actions)
         return (now + self.model(torch.cat([now, action], 1)) - then).square().mean(1)
 

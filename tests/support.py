@@ -17,8 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from atarilab.config import settings
 from atarilab.exploration.settings import BonusConfig
-from atarilab.runs import checkpoints, settings
+from atarilab.runs import checkpoints
 from atarilab.runs.run import Run
 
 ROOT = Path(__file__).parent.parent

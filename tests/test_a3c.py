@@ -15,9 +15,9 @@ from torch.nn import functional as F
 import enjoy
 import envs
 import train_a3c
+from atarilab.environments.vector import VectorEnv, env_seeds
 from atarilab.errors import RunError
 from atarilab.learning import hogwild, layers
-from atarilab.worlds.pool import Pool, env_seeds
 from support import (
     CPU,
     StrictDevice,
@@ -43,9 +43,9 @@ def make_worker(device=CPU, **settings):
     """A worker in this process, and the owner's view of the model that it updates."""
     config = train_a3c.Config(**QUICK | settings)
     torch.manual_seed(config.seed)
-    pool = Pool(envs.factory(config.env, config), config.envs_per_worker, 1)
-    pool.reset(env_seeds(config.seed, pool.num_envs))
-    owner = train_a3c.Owner(config, pool.spaces, CPU)
+    vector_env = VectorEnv(envs.factory(config.env, config), config.envs_per_worker, 1)
+    vector_env.reset(env_seeds(config.seed, vector_env.num_envs))
+    owner = train_a3c.Owner(config, vector_env.spaces, CPU)
     owner.warm_up()
     shared = hogwild.SharedModel(owner.policy, owner.optimiser)
 
@@ -53,7 +53,7 @@ def make_worker(device=CPU, **settings):
         shared.copy_to(owner.policy, owner.optimiser)
         return owner.policy.state_dict()
 
-    return train_a3c.Worker(config, shared, pool, device), snapshot
+    return train_a3c.Worker(config, shared, vector_env, device), snapshot
 
 
 def train(folder, **settings):

@@ -39,7 +39,7 @@ def step(now, actions, then, terminated=False, truncated=False):
         "terminated": torch.tensor([terminated] * len(actions)),
         "truncated": torch.tensor([truncated] * len(actions)),
     }
-    return Transitions(now=now, actions=torch.tensor(actions), next=then, precomputed=None, **endings)
+    return Transitions(state=now, actions=torch.tensor(actions), next_state=then, precomputed=None, **endings)
 
 
 @given(st.integers(0, 2**31))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from atarilab.learning import dense
+from atarilab.kernels import dense
 
 pytestmark = pytest.mark.skipif(not dense.AVAILABLE, reason="needs oneDNN")
 

@@ -12,12 +12,13 @@ import enjoy
 import envs
 import models
 import train_dqn
+from atarilab.config import presets
+from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, UsageError
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.learning import memory
 from atarilab.learning.replay import Replay
-from atarilab.runs import checkpoints, config, memory
-from atarilab.runs import config as config_files
-from atarilab.worlds.pool import Pool
+from atarilab.runs import checkpoints, config
 from support import (
     CPU,
     StrictDevice,
@@ -45,13 +46,13 @@ def train(folder, **settings):
 
 def learner_for(device=CPU, **settings):
     chosen = train_dqn.Config(**TOY | settings)
-    pool = Pool(envs.factory(chosen.env, chosen), chosen.num_envs, 1)
-    agent = train_dqn.Agent(chosen, pool.obs_shape, pool.num_actions, device)
-    return train_dqn.Learner(agent, pool, train_dqn.make_replay(chosen, pool.obs_shape, device)[0])
+    vector_env = VectorEnv(envs.factory(chosen.env, chosen), chosen.num_envs, 1)
+    agent = train_dqn.Agent(chosen, vector_env.obs_shape, vector_env.num_actions, device)
+    return train_dqn.Learner(agent, vector_env, train_dqn.make_replay(chosen, vector_env.obs_shape, device)[0])
 
 
 def play(learner, steps):
-    for step in range(0, steps, learner.pool.num_envs):
+    for step in range(0, steps, learner.vector_env.num_envs):
         actions = learner.act(step)
         learner.learn(step)
         learner.store(actions)
@@ -276,6 +277,6 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("preset", PUBLISHED)
 def test_a_preset_has_the_settings_of_its_source(preset):
-    config = train_dqn.Config.from_values(config_files.read_preset(preset, train_dqn.PRESETS))
+    config = train_dqn.Config.from_values(presets.read_preset(preset, train_dqn.PRESETS))
     names = "lr", "optimiser_eps", "learning_starts", "target_steps", "n_step", "steps_per_update"
     assert [getattr(config, name) for name in names] == pytest.approx(PUBLISHED[preset], rel=1e-3)

@@ -11,23 +11,24 @@ import envs
 import models
 from atarilab.errors import UsageError
 from atarilab.exploration import catalogue
-from atarilab.learning import dense, encoders, normalisers, patches
+from atarilab.kernels import dense, patches
+from atarilab.learning import encoders, normalisers
 
 
-def plain(encoder, images, whitener):
+def plain(encoder, images, obs_normaliser):
     x = images.double() / 255
-    if whitener:
-        copies = images.shape[1] // len(whitener.mean)
-        mean, var = whitener.mean.repeat(copies, 1, 1), whitener.var.repeat(copies, 1, 1)
-        x = ((images - mean) / var.sqrt()).clamp(-whitener.clip, whitener.clip)
+    if obs_normaliser:
+        copies = images.shape[1] // len(obs_normaliser.mean)
+        mean, var = obs_normaliser.mean.repeat(copies, 1, 1), obs_normaliser.var.repeat(copies, 1, 1)
+        x = ((images - mean) / var.sqrt()).clamp(-obs_normaliser.clip, obs_normaliser.clip)
     for conv in encoder.convs:
         x = F.leaky_relu(F.conv2d(x, conv.weight.double(), conv.bias.double(), conv.stride), encoder.slope)
     return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def assert_equals_plain(encoder, images, whitener=None):
+def assert_equals_plain(encoder, images, obs_normaliser=None):
     results = []
-    for output in (encoder(images, whitener), plain(encoder, images, whitener)):
+    for output in (encoder(images, obs_normaliser), plain(encoder, images, obs_normaliser)):
         weights = torch.linspace(-1, 1, output.numel()).view_as(output).cos()
         results.append([output.float(), *torch.autograd.grad((output * weights).sum(), list(encoder.parameters()))])
     for found, expected in zip(*results, strict=True):
@@ -45,13 +46,13 @@ def montezuma():
 @pytest.mark.parametrize(("name", "channels", "whiten"), [("rnd", 4, False), ("nature", 1, True), ("small", 4, True)])
 def test_real_frames(montezuma, name, channels, whiten, share, onednn, monkeypatch):
     monkeypatch.setattr(dense, "use_onednn", onednn)
-    images, whitener = montezuma[:, -channels:], normalisers.Whitener((1, 84, 84), 5) if whiten else None
-    if whitener:
-        whitener.observe(montezuma[:20])
+    images, obs_normaliser = montezuma[:, -channels:], normalisers.ObsNormaliser((1, 84, 84), 5) if whiten else None
+    if obs_normaliser:
+        obs_normaliser.observe(montezuma[:20])
     encoder = encoders.build(name, images.shape[1:], slope=0.2 if channels == 1 else 0)
     encoder.share_patches = share
-    assert patches.convolve(images, encoder.convs, torch.relu, whitener)[1] >= 2  # the fast path is taken
-    assert_equals_plain(encoder, images, whitener)
+    assert patches.convolve(images, encoder.convs, torch.relu, obs_normaliser)[1] >= 2  # the fast path is taken
+    assert_equals_plain(encoder, images, obs_normaliser)
 
 
 @given(st.integers(0, 2**31), st.integers(1, 4), st.integers(20, 45), st.integers(20, 45), st.integers(0, 12))

@@ -14,7 +14,7 @@ import enjoy
 import envs
 import models
 import train_rnd
-from atarilab.analysis import panel, video, window
+from atarilab.playing import panel, video, window
 from atarilab.runs import checkpoints
 from support import CPU, ROOT, latest, refusal
 
@@ -70,7 +70,7 @@ def test_other_formats_keep_the_colours_and_the_duration(name, count):
 
 def test_the_player_is_the_trained_policy_with_its_memory(trained):
     checkpoint = latest(trained)
-    policy = models.PpoPolicy(**checkpoint.blueprints["policy"])
+    policy = models.PpoPolicy(**checkpoint.init_kwargs["policy"])
     policy.load_state_dict(checkpoint.parts["policy"])
     obs, starts = torch.randint(255, (4, 1, 2, 42, 42), dtype=torch.uint8), torch.tensor([[1], [0], [1], [0]]).bool()
     expected, player = policy(obs, torch.zeros(1, 256), starts), models.load_player(checkpoint, CPU)

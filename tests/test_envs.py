@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envs
+from atarilab.environments import games, shrinking
 from atarilab.errors import UsageError
-from atarilab.worlds import games, shrinking
 
 PLAIN = envs.EnvConfig(sticky_prob=0)
 

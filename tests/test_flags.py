@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import train_rnd
-from atarilab.runs import flags, settings
+from atarilab.config import settings
+from atarilab.runs import command_line
 from support import refusal
 
 
 def parsed(*argv):
-    return flags.parse_trainer(train_rnd.Config, "rnd", train_rnd.PRESETS, argv, "")[0]
+    return command_line.parse_trainer(train_rnd.Config, "rnd", train_rnd.PRESETS, argv, "")[0]
 
 
 def test_the_defaults_are_the_papers():

@@ -77,9 +77,9 @@ def test_running_moments_equal_those_of_all_the_data_and_the_prior(seed, sizes):
 
 
 def test_whitening_follows_the_newest_frame_and_saturates_where_nothing_changed_before():
-    whitener = normalisers.Whitener((1, 1, 2), clip=5)
-    whitener.observe(torch.tensor([[[[0, 0]], [[10, 200]]], [[[0, 0]], [[30, 200]]]] * 50_000, dtype=torch.uint8))
-    whitened = whitener(torch.tensor([[[[40, 200]], [[15, 201]]]], dtype=torch.uint8))
+    obs_normaliser = normalisers.ObsNormaliser((1, 1, 2), clip=5)
+    obs_normaliser.observe(torch.tensor([[[[0, 0]], [[10, 200]]], [[[0, 0]], [[30, 200]]]] * 50_000, dtype=torch.uint8))
+    whitened = obs_normaliser(torch.tensor([[[[40, 200]], [[15, 201]]]], dtype=torch.uint8))
     assert whitened.flatten().tolist() == pytest.approx([2, 0, -0.5, 5], abs=1e-3)
 
 

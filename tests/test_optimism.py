@@ -13,11 +13,11 @@ import envs
 import evaluate
 import models
 import train_dqn
+from atarilab.environments.games import Game
+from atarilab.environments.vector import VectorEnv
 from atarilab.exploration import selection
 from atarilab.learning.replay import Batch
 from atarilab.runs import checkpoints
-from atarilab.worlds.games import Game
-from atarilab.worlds.pool import Pool
 from support import CPU, latest, points, refusal, same, undocumented
 
 PLAIN = {"head": "q", "huber": 0, "double": False, "dueling": False, "noisy": False, "prioritised": False}
@@ -29,10 +29,13 @@ def played(steps, **settings):
     """A learner, and each step of its one environment as (obs, action, reward, next obs, terminated, ended, slot)."""
     torch.manual_seed(0)
     config = train_dqn.Config(**PLAIN | settings)
-    pool = Pool(envs.factory(config.env, config), 1, 1)
-    agent = train_dqn.Agent(config, pool.obs_shape, pool.num_actions, CPU)
-    learner, history = train_dqn.Learner(agent, pool, train_dqn.make_replay(config, pool.obs_shape, CPU)[0]), []
-    receive = pool.receive
+    vector_env = VectorEnv(envs.factory(config.env, config), 1, 1)
+    agent = train_dqn.Agent(config, vector_env.obs_shape, vector_env.num_actions, CPU)
+    learner, history = (
+        train_dqn.Learner(agent, vector_env, train_dqn.make_replay(config, vector_env.obs_shape, CPU)[0]),
+        [],
+    )
+    receive = vector_env.receive
 
     def recording(group):
         result = receive(group)
@@ -45,10 +48,10 @@ def played(steps, **settings):
         )
         return result
 
-    pool.receive = recording
+    vector_env.receive = recording
     for step in range(steps):
         actions = learner.act(step)
-        history.append([pool.obs[0].copy(), int(actions[0]), int(learner.replay.newest()[0])])
+        history.append([vector_env.obs[0].copy(), int(actions[0]), int(learner.replay.newest()[0])])
         learner.learn(step)
         learner.store(actions)
     return learner, history

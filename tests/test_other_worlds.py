@@ -15,9 +15,9 @@ import envs
 import toys
 import train_a3c
 import train_rnd
+from atarilab.environments import conversion, maze
 from atarilab.errors import UsageError
 from atarilab.learning import distributions
-from atarilab.worlds import conversion, maze
 from support import assert_same_run, scores, stopping_at
 
 QUICK = {"threads": 1, "env_processes": 1, "device": "cpu"}

@@ -6,21 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envs
-from atarilab.analysis import evaluation
-from atarilab.analysis.players import Decision
+from atarilab.environments.vector import EVALUATION, TRAINING, WARM_UP, VectorEnv, env_seeds
 from atarilab.errors import RunError
-from atarilab.worlds.pool import EVALUATION, TRAINING, WARM_UP, Pool, env_seeds
+from atarilab.playing import evaluation
+from atarilab.playing.players import Decision
 
 COUNTER = envs.factory("toys:Counter-v0", envs.EnvConfig(max_episode_steps=6))
 
 
-def play(pool, steps, seed=0):
+def play(vector_env, steps, seed=0):
     seen = []
-    for actions in np.random.default_rng(seed).integers(pool.num_actions, size=(steps, pool.num_envs)):
-        for group in pool.groups:
-            pool.send(actions[group], group)
-        parts = [pool.receive(group) for group in pool.groups]
-        seen.append((pool.obs.tobytes(), [game for part in parts for game in part.games]))
+    for actions in np.random.default_rng(seed).integers(vector_env.num_actions, size=(steps, vector_env.num_envs)):
+        for group in vector_env.groups:
+            vector_env.send(actions[group], group)
+        parts = [vector_env.receive(group) for group in vector_env.groups]
+        seen.append((vector_env.obs.tobytes(), [game for part in parts for game in part.games]))
     return seen
 
 
@@ -35,9 +35,13 @@ def test_no_two_environments_share_a_seed(seed, gap):
 
 def test_results_and_saved_state_do_not_depend_on_the_processes():
     factory = envs.factory("breakout", envs.EnvConfig(max_episode_steps=25, noop_max=10))
-    with Pool(factory, 3, 1) as alone, Pool(factory, 3, 2) as two, Pool(factory, 3, 2, overlap=True) as overlapped:
-        for pool in (alone, two):
-            pool.reset(env_seeds(1, 3))
+    with (
+        VectorEnv(factory, 3, 1) as alone,
+        VectorEnv(factory, 3, 2) as two,
+        VectorEnv(factory, 3, 2, overlap=True) as overlapped,
+    ):
+        for vector_env in (alone, two):
+            vector_env.reset(env_seeds(1, 3))
         assert play(alone, 40) == play(two, 40)
         overlapped.load_state_dict(two.state_dict())
         later = play(alone, 30, seed=1)
@@ -48,10 +52,10 @@ def test_results_and_saved_state_do_not_depend_on_the_processes():
 
 @pytest.mark.parametrize("num_envs", [1, 5])
 def test_no_step_joins_two_episodes(num_envs):
-    with Pool(COUNTER, num_envs, 1) as pool:
-        before = pool.reset(env_seeds(0, num_envs)).copy()
+    with VectorEnv(COUNTER, num_envs, 1) as vector_env:
+        before = vector_env.reset(env_seeds(0, num_envs)).copy()
         for _ in range(60):
-            steps = pool.step(np.zeros(num_envs, int))
+            steps = vector_env.step(np.zeros(num_envs, int))
             ended = steps.terminated | steps.truncated
             after = np.where(ended[:, None], steps.final_obs, steps.obs)
             np.testing.assert_array_equal(after, before + np.array([1, 0]))
@@ -63,15 +67,15 @@ def test_no_step_joins_two_episodes(num_envs):
 
 
 def test_a_failing_or_killed_worker_is_reported_with_its_cause():
-    with Pool(envs.factory("toys:Broken-v0", envs.EnvConfig()), 2, 2, overlap=True) as pool:
-        pool.reset(env_seeds(0, 2))
+    with VectorEnv(envs.factory("toys:Broken-v0", envs.EnvConfig()), 2, 2, overlap=True) as vector_env:
+        vector_env.reset(env_seeds(0, 2))
         with pytest.raises(RunError, match="the toy broke"):
-            play(pool, 3)
-    with Pool(COUNTER, 2, 2) as pool:
-        pool.reset(env_seeds(0, 2))
+            play(vector_env, 3)
+    with VectorEnv(COUNTER, 2, 2) as vector_env:
+        vector_env.reset(env_seeds(0, 2))
         multiprocessing.active_children()[0].kill()
         with pytest.raises(RunError, match="SIGKILL"):
-            play(pool, 1)
+            play(vector_env, 1)
 
 
 class Idler:

@@ -14,9 +14,9 @@ from packaging.requirements import Requirement
 
 import evaluate
 from atarilab import launcher
+from atarilab.config import presets
 from atarilab.errors import UsageError
 from atarilab.runs import checkpoints
-from atarilab.runs import config as config_files
 from support import ROOT, refusal
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -89,15 +89,15 @@ def test_imports_point_one_way():
 
 
 def test_an_emulator_worker_never_loads_torch():
-    code = "import sys, envs, atarilab.worlds.shard; print('torch' in sys.modules)"
+    code = "import sys, envs, atarilab.environments.shard; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "False\n"
 
 
 @pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*/*.toml")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_a_preset_is_valid_and_holds_only_differences(preset):
     config_class = importlib.import_module(f"train_{preset.parent.name}").Config
-    values = config_files.read_toml(preset)
-    inherited = config_files.read_preset(values.pop("extends"), preset.parent) if "extends" in values else {}
+    values = presets.read_toml(preset)
+    inherited = presets.read_preset(values.pop("extends"), preset.parent) if "extends" in values else {}
     defaults, resolved = (config_class.from_values(inherited | own).values() for own in ({}, values))
     assert [name for name in values if resolved[name] == defaults[name]] == []
 

@@ -200,9 +200,9 @@ def test_the_fused_rmsprop_equals_torchs():
 def test_importance_weights_apply_to_each_transitions_own_loss():
     agent, batch = make_agent(noisy=False), make_batch()
     losses = train_dqn.q_loss(agent, batch)[0].loss
-    figures = agent.update(*batch)
-    assert figures["loss/total"].item() == pytest.approx((losses @ batch.weights).item() / 6)
-    torch.testing.assert_close(figures["replay/priority"], losses.detach())
+    metrics = agent.update(*batch)
+    assert metrics["loss/total"].item() == pytest.approx((losses @ batch.weights).item() / 6)
+    torch.testing.assert_close(metrics["replay/priority"], losses.detach())
 
 
 @pytest.mark.parametrize("head", HEADS)

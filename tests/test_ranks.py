@@ -9,7 +9,7 @@ import torch
 
 import train_rnd
 from atarilab.learning.ranks import Ranks
-from atarilab.worlds import processes
+from atarilab.system import processes
 from support import episodes, latest, points, refusal, same
 
 BASE = {
@@ -68,7 +68,7 @@ def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
 
 def test_the_ranks_shares_of_a_minibatch_make_up_the_whole():
     batch, minibatch = torch.rand(5, 6), torch.randperm(30)[None, :17]
-    shares = [r.own(batch, 1).flatten()[r.own_samples(minibatch)] for r in (Ranks(index, 3) for index in range(3))]
+    shares = [r.own(batch, 1).flatten()[r.shard_indices(minibatch)] for r in (Ranks(index, 3) for index in range(3))]
     assert sorted(torch.cat(shares, 1)[0].tolist()) == sorted(batch.flatten()[minibatch][0].tolist())
 
 

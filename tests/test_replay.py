@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from atarilab.learning.replay import Replay
 from atarilab.learning.sum_tree import SumTree
-from atarilab.runs.store import MemoryStore
+from atarilab.storage.store import MemoryStore
 from support import CPU, same
 
 GAMMA = 0.9
@@ -62,7 +62,7 @@ class World:
         return found
 
     def everything(self):
-        slots = np.unique(self.replay.draw(20 * self.capacity, np.random.default_rng(0)))
+        slots = np.unique(self.replay.sample(20 * self.capacity, np.random.default_rng(0)))
         return slots, self.replay.batch(slots, 1.0, CPU)
 
 
@@ -93,7 +93,7 @@ def test_frequencies_and_weights_follow_the_priorities_and_new_steps_get_the_hig
     priorities = torch.arange(1.0, len(slots) + 1) ** 2
     world.replay.prioritise(slots, priorities)
     chances = np.arange(1, len(slots) + 1) / np.arange(1, len(slots) + 1).sum()  # alpha is 0.5
-    drawn = np.concatenate([world.replay.draw(32, world.random) for _ in range(500)])
+    drawn = np.concatenate([world.replay.sample(32, world.random) for _ in range(500)])
     np.testing.assert_allclose(np.bincount(drawn)[slots] / len(drawn), chances, atol=0.004)
     weights = (len(slots) * chances[2:]) ** -0.4
     np.testing.assert_allclose(world.replay.batch(slots[2:], 0.4, CPU).weights, weights / weights.max(), rtol=1e-6)
@@ -126,7 +126,7 @@ def test_a_restored_replay_goes_on_like_the_original(steps):
     original, restored = World(1), World(1)
     for world in (original, restored):
         world.play(steps)
-        slots = world.replay.draw(4, world.random)
+        slots = world.replay.sample(4, world.random)
         world.replay.prioritise(slots, torch.tensor([9.0, 0.1, 3, 2]))
     torch.save(restored.replay.state_dict(), file := io.BytesIO())
     restored.replay = restored.new_replay()

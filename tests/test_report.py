@@ -10,12 +10,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import envs
 import train_dqn
 import train_rnd
-from atarilab.analysis import findings, pyramid, report
+from atarilab.analysis import findings, report
 from atarilab.analysis.records import Record
-from atarilab.runs.atlas import Atlas
+from atarilab.environments import rooms
+from atarilab.environments.games import Game, Trail
+from atarilab.logs import pyramid
+from atarilab.logs.visits import VisitMap
 from atarilab.runs.run import Run
-from atarilab.worlds import rooms
-from atarilab.worlds.games import Game, Trail
 from support import refusal, stopping_at
 
 QUICK = {"threads": 1, "env_processes": 1, "device": "cpu"}
@@ -45,7 +46,7 @@ UNANCHORED |= {"steps_per_update": 4, "total_steps": 1200}  # it bootstraps from
 
 
 def titles(run, patience=0):
-    return [finding.title for finding in findings.diagnose(Record(run), Atlas.read(run), patience)[1]]
+    return [finding.title for finding in findings.diagnose(Record(run), VisitMap.read(run), patience)[1]]
 
 
 @pytest.mark.parametrize(
@@ -134,8 +135,8 @@ def test_the_trail_follows_the_player_on_the_screen_and_notes_each_lost_life():
 
 
 def test_a_rooms_first_visit_is_dated_from_the_trail():
-    atlas, places = Atlas(), tuple(rooms.place(room, 8, 200) for room in (1, 1, 0, 0, 1))
-    atlas.add(1000, Game(0, 4, False, (0, 1), Trail(places)), num_envs=10)
-    atlas.add(2000, Game(0, 4, False, (0, 1), Trail(places)), num_envs=10)
-    assert atlas.first_visits == {1: 960, 0: 980}
+    visit_map, places = VisitMap(), tuple(rooms.place(room, 8, 200) for room in (1, 1, 0, 0, 1))
+    visit_map.add(1000, Game(0, 4, False, (0, 1), Trail(places)), num_envs=10)
+    visit_map.add(2000, Game(0, 4, False, (0, 1), Trail(places)), num_envs=10)
+    assert visit_map.first_visits == {1: 960, 0: 980}
     assert [pyramid.PLACES[room] for room in (0, 1, 3, 14, 15, 23)] == [(0, 3), (0, 4), (1, 2), (2, 7), (3, 0), (3, 8)]

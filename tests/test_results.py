@@ -14,8 +14,8 @@ import train_a3c
 import train_dqn
 import train_rnd
 from atarilab.analysis import compare, intervals, records, references
+from atarilab.environments.games import Game
 from atarilab.runs.run import Run
-from atarilab.worlds.games import Game
 from support import refusal
 
 SMALL = {

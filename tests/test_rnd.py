@@ -9,8 +9,8 @@ import torch
 
 import envs
 import train_rnd
+from atarilab.environments.vector import VectorEnv
 from atarilab.learning import minibatches
-from atarilab.worlds.pool import Pool
 from support import CPU, StrictDevice, needs_cuda, same
 
 TINY = {
@@ -33,8 +33,8 @@ TINY = {
 def acting(device=CPU, overlap=False, **settings):
     torch.manual_seed(0)
     config = train_rnd.Config(**TINY | settings)
-    with Pool(envs.factory(config.env, config), config.num_envs, 1, overlap) as pool:
-        actor = train_rnd.Actor(train_rnd.Agent(config, pool.spaces, device), pool)
+    with VectorEnv(envs.factory(config.env, config), config.num_envs, 1, overlap) as vector_env:
+        actor = train_rnd.Actor(train_rnd.Agent(config, vector_env.spaces, device), vector_env)
         while actor.warmup_left:
             actor.warm_up()
         yield actor
@@ -64,7 +64,7 @@ def test_targets_equal_a_naive_float64_calculation(time_limit):
 
     obs = rollout.obs.all
     led_to = obs[:-1] + torch.tensor([1, 0])  # the counter's true next observation, before any reset
-    whitened = ((led_to - rnd.whitener.mean) / rnd.whitener.var.sqrt()).clamp(-5, 5)
+    whitened = ((led_to - rnd.obs_normaliser.mean) / rnd.obs_normaliser.var.sqrt()).clamp(-5, 5)
     raw = (rnd.predictor(whitened) - rnd.target(whitened)).square().mean(-1).numpy()
     sums = [sum(0.6 ** (t - k) * raw[k] for k in range(t + 1)) for t in range(12)]
     bonus = raw / np.std(sums)
@@ -81,7 +81,7 @@ def test_targets_equal_a_naive_float64_calculation(time_limit):
             assert float(targets.advantages[t, env]) == pytest.approx(float(2 * ext + intrinsic), rel=1e-3)
             assert targets.returns[t, env].tolist() == pytest.approx([ext + now[0], intrinsic + now[1]], rel=1e-3)
     assert endings >= {(True, False), (False, True)}
-    assert agent.bonus.whitener.count == pytest.approx(4 * 5 + 4 * 12, abs=1e-3)
+    assert agent.bonus.obs_normaliser.count == pytest.approx(4 * 5 + 4 * 12, abs=1e-3)
 
 
 @pytest.mark.parametrize("policy", ["cnn", "gru"])
@@ -103,7 +103,7 @@ def test_the_chunked_gradient_equals_that_of_the_papers_loss_on_the_whole_batch(
     torch.manual_seed(1)
     mask = torch.rand(48) < 0.5
     frames = rollout.next_frames.all.transpose(0, 1).flatten(0, 1)
-    errors = (rnd.predictor(frames, rnd.whitener) - rnd.target(frames, rnd.whitener)).square().mean(1)
+    errors = (rnd.predictor(frames, rnd.obs_normaliser) - rnd.target(frames, rnd.obs_normaliser)).square().mean(1)
     loss += (errors * mask).sum() / mask.sum()
     expected = torch.autograd.grad(loss, [*net.parameters(), *rnd.predictor.parameters()])
     for weight, gradient in zip(agent.parameters, expected, strict=True):
@@ -116,8 +116,8 @@ def test_the_update_starts_from_the_very_policy_that_acted(settings):
         torch.nn.init.normal_(actor.agent.policy.actor[-1].weight)
         for _ in range(2):
             actor.collect()
-            figures = train_rnd.update(actor.agent, train_rnd.estimate(actor.agent), 0)
-            assert figures["policy/kl"] < 1e-7
+            metrics = train_rnd.update(actor.agent, train_rnd.estimate(actor.agent), 0)
+            assert metrics["policy/kl"] < 1e-7
 
 
 def test_the_bonus_reaches_the_policys_gradient_with_no_game_reward():
@@ -179,9 +179,9 @@ def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
         device.waits = 0
         actor.collect()
         assert device.waits == 12  # the actions of each step, and nothing else
-        figures = train_rnd.update(actor.agent, train_rnd.estimate(actor.agent), 0)
+        metrics = train_rnd.update(actor.agent, train_rnd.estimate(actor.agent), 0)
         assert device.waits == 12
-    assert figures["loss/total"].is_meta
+    assert metrics["loss/total"].is_meta
     with StrictDevice(), pytest.raises(AssertionError, match="mixes devices"):
         torch.ones(2, device="meta")[torch.tensor([0])]
 

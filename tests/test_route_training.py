@@ -12,8 +12,8 @@ import evaluate
 import train_rnd
 import train_route
 from atarilab.analysis import compare, report
+from atarilab.environments.vector import Spaces, probe
 from atarilab.errors import RunError
-from atarilab.worlds.pool import Spaces, probe
 from support import (
     CPU,
     assert_same_run,

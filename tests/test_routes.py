@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import envs
-from atarilab.routes import avatar, course, paths, scout, sights
+from atarilab.environments import rooms
+from atarilab.routes import avatar, cell_features, course, paths, scout
 from atarilab.routes.archive import Archive
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.practice import STAGE, Outcome, Practice
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
-from atarilab.worlds import rooms
 
 NOOP, UP, RIGHT, LEFT, DOWN = 0, 2, 3, 4, 5
 DOWN_THE_LADDER = bytes([DOWN] * 14)
@@ -46,15 +46,15 @@ def search(archive, walker, rounds, count=12):
 
 
 def at(x, y=0, points=0, scene=b"a"):
-    return sights.Sight(points, 0, scene, x, y, None)
+    return cell_features.CellFeatures(points, 0, scene, x, y, None)
 
 
 def test_the_player_is_found_on_the_screen_where_ram_says_it_is():
     walker, random, offsets = new_scout(), np.random.default_rng(1), []
     for _ in range(12):
-        for sight in walker.walk(scout.Plan(walker.start, 0, paths.random_actions(random, 60, 18, 0.85))):
+        for features in walker.walk(scout.Plan(walker.start, 0, paths.random_actions(random, 60, 18, 0.85))):
             _, _, x, y, _ = rooms.whereabouts(walker.game.ale)
-            offsets.append((sight.x - x, sight.y + y))  # RAM's y points up
+            offsets.append((features.x - x, features.y + y))  # RAM's y points up
     near = np.abs(offsets - np.median(offsets, 0)).max(1) <= 5  # the sprite's centre moves with its pose
     assert len(near) > 200
     assert near.mean() > 0.98
@@ -77,18 +77,18 @@ def test_the_player_is_what_the_action_moves_not_what_else_moves_or_shares_its_s
 def test_screen_cells_read_no_ram_and_fall_back_on_the_picture():
     game = new_game()
     game.ale = None
-    seen = sights.see_screen(game, 0, avatar.Avatar(*kit(False)[1:3]))
-    blind = sights.see_screen(game, 0, avatar.Avatar())
+    seen = cell_features.see_screen(game, 0, avatar.Avatar(*kit(False)[1:3]))
+    blind = cell_features.see_screen(game, 0, avatar.Avatar())
     assert (seen.has_position, blind.has_position) == (True, False)
     game.screen[:100] = 255
-    assert sights.see_screen(game, 0, avatar.Avatar()).spot(8) != blind.spot(8)
+    assert cell_features.see_screen(game, 0, avatar.Avatar()).spot(8) != blind.spot(8)
 
 
 def test_a_scene_survives_moving_sprites_but_not_a_new_room():
-    walker, scenes = new_scout(), sights.Scenes()
+    walker, scenes = new_scout(), cell_features.Scenes()
     seen = list(walker.walk(scout.Plan(walker.start, 0, DITHERING)))
-    assert len({sight.scene for sight in seen}) > 10
-    assert {scenes.number(sight.scene) for sight in seen} == {0}
+    assert len({features.scene for features in seen}) > 10
+    assert {scenes.number(features.scene) for features in seen} == {0}
     assert scenes.number(seen[0].scene[::-1]) == 1
 
 
@@ -96,19 +96,19 @@ def test_an_animation_is_one_scene_but_a_like_room_that_was_not_walked_into_is_a
     def picture(first, last):
         return bytes(first) + b"x" * (last - first) + bytes(100 - last)
 
-    scenes = sights.Scenes()
+    scenes = cell_features.Scenes()
     assert scenes.number(picture(0, 0)) == 0
     assert scenes.number(picture(0, 8), walked_from=0) == 0
     assert scenes.number(picture(0, 24), walked_from=0) == 2  # likeness is to the first picture, so it cannot drift
     assert scenes.number(picture(50, 58)) == 3
-    (loaded := sights.Scenes()).load_state_dict(scenes.state_dict())
+    (loaded := cell_features.Scenes()).load_state_dict(scenes.state_dict())
     assert (loaded.number(picture(0, 9)), len(loaded)) == (0, 3)
     assert loaded.number(picture(0, 0), walked_from=3) == loaded.number(picture(50, 58)) == 0
 
 
 def test_only_leaving_by_one_side_and_coming_in_by_the_other_changes_the_column():
     unseen = 10**6
-    bearing, columns = sights.Bearing(), []
+    bearing, columns = cell_features.Bearing(), []
     for x in (150, 155, unseen, 5, 60, 150, 70, 152, 4, 153):
         columns.append((bearing := bearing.after(at(x))).column)
     assert columns == [0, 0, 0, 1, 1, 1, 1, 1, 2, 1]
@@ -148,10 +148,10 @@ def test_random_actions_repeat_as_often_as_asked():
 
 def test_a_trip_ends_at_a_lost_life_and_keeps_nothing_from_the_fall():
     walker = new_scout(ram=True)
-    (trip,) = walker.travel([scout.Plan(walker.start, 0, OFF_THE_LEDGE)], 1)
+    (trajectory,) = walker.travel([scout.Plan(walker.start, 0, OFF_THE_LEDGE)], 1)
     assert walker.game.ale.lives() == 5
-    assert trip.steps < len(OFF_THE_LEDGE)
-    assert all(find.steps < trip.steps - scout.SURVIVAL for find in trip.finds)
+    assert trajectory.steps < len(OFF_THE_LEDGE)
+    assert all(find.steps < trajectory.steps - scout.SURVIVAL for find in trajectory.finds)
 
 
 @pytest.mark.parametrize("ram", [False, True])
@@ -163,10 +163,10 @@ def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram)
     tree.load_state_dict(state["paths"])
     cells = [cell for _, _, cells in state["areas"] for cell in cells if cell[1]]
     assert len(cells) > 30
-    assert archive.figures()["search/rooms"] == 1
+    assert archive.metrics()["search/rooms"] == 1
     for spot, length, path, saved, *_ in cells[::4]:
         end = course.replay(walker, actions := tree.actions(path))[-1]
-        assert (len(actions), end.sight.spot(8)) == (length, spot)
+        assert (len(actions), end.features.spot(8)) == (length, spot)
         assert length <= 70
         ram_after_replay = walker.game.ale.getRAM()
         walker.restore(saved)
@@ -178,8 +178,8 @@ def test_half_of_the_trips_start_at_an_obstacle_and_some_wait_first():
     (plan,) = archive.plan(1, random)
     corridors = [(b"a", range(0, 160, 8)), (b"b", range(152, 71, -8))]  # something stops the player in the second
     seen = [at(x, 100 * (scene == b"b"), scene=scene) for scene, xs in corridors for x in xs]
-    finds = [scout.Find(n, s, b"%s %d" % (s.scene, s.x), sights.Bearing(0, s.x)) for n, s in enumerate(seen, 1)]
-    archive.absorb([plan], [scout.Trip(64, finds)])
+    finds = [scout.Find(n, s, b"%s %d" % (s.scene, s.x), cell_features.Bearing(0, s.x)) for n, s in enumerate(seen, 1)]
+    archive.absorb([plan], [scout.Trajectory(64, finds)])
     plans = archive.plan(400, random)
     assert {plan.state for plan in plans[:200]} == {b"b 72", b"b 80", b"b 88"}
     assert len({plan.state for plan in plans[200:]}) > 25
@@ -220,7 +220,7 @@ def test_shortening_cuts_the_dithering_and_keeps_the_end():
     while not shortener.done:
         plans = shortener.plan(16, random)
         shortener.absorb(plans, walker.travel(plans, shortener.grain))
-    before, after = steps[-1].sight, course.replay(walker, shortener.best())[-1].sight
+    before, after = steps[-1].features, course.replay(walker, shortener.best())[-1].features
     assert len(shortener.best()) <= len(DOWN_THE_LADDER) + 2
     assert max(abs(before.x - after.x), abs(before.y - after.y)) <= course.GRAIN
 
@@ -272,7 +272,7 @@ def test_shortening_keeps_to_its_budget():
     steps = [course.Step(at(5 * i), b"", np.zeros(1)) for i in range(4000)]
     shortener, rounds = Shortener(RouteConfig(shorten_steps=1000), 18, bytes(len(steps)), steps), 0
     while not shortener.done:
-        shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trip(100, [])])
+        shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trajectory(100, [])])
         rounds += 1
     assert rounds == 10
     assert (shortener.reached_end, len(shortener.best())) == (False, 4000)
@@ -281,23 +281,23 @@ def test_shortening_keeps_to_its_budget():
 @pytest.mark.parametrize(("whole", "expected"), [(200, (100, 6)), (201, (201, 40))])
 def test_an_unfinished_shortening_ends_at_its_last_points_unless_that_loses_most(whole, expected):
     route = [at(5 * i, points=whole if i == 39 else 100 * (i >= 10)) for i in range(40)]
-    steps = [course.Step(sight, b"", np.zeros(1)) for sight in route]
+    steps = [course.Step(features, b"", np.zeros(1)) for features in route]
     shortener = Shortener(RouteConfig(shorten_steps=30), 18, bytes(40), steps)
-    finds = [scout.Find(n, route[2 * n], b"", sights.Bearing()) for n in range(1, 9)]  # twice as fast
-    shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trip(32, finds)])
+    finds = [scout.Find(n, route[2 * n], b"", cell_features.Bearing()) for n in range(1, 9)]  # twice as fast
+    shortener.absorb(shortener.plan(1, np.random.default_rng(0)), [scout.Trajectory(32, finds)])
     assert shortener.done
     assert (shortener.points, len(shortener.best())) == expected
 
 
 def test_shortening_outlasts_a_freeze_that_is_longer_than_its_trips():
     route = [at(5 * min(i, 10) + 5 * max(i - 160, 0), points=100 * (i == 169)) for i in range(170)]
-    steps = [course.Step(sight, bytes([i]), np.zeros(1)) for i, sight in enumerate(route)]
+    steps = [course.Step(features, bytes([i]), np.zeros(1)) for i, features in enumerate(route)]
     shortener, random = Shortener(RouteConfig(), 18, bytes(170), steps), np.random.default_rng(0)
 
     def travel(plan):  # the game takes no notice of the actions
         times = range(plan.state[0] + 1, min(plan.state[0] + len(plan.actions) - scout.SURVIVAL, 169) + 1)
-        finds = [scout.Find(n, route[t], bytes([t]), sights.Bearing()) for n, t in enumerate(times, 1)]
-        return scout.Trip(len(plan.actions), finds)
+        finds = [scout.Find(n, route[t], bytes([t]), cell_features.Bearing()) for n, t in enumerate(times, 1)]
+        return scout.Trajectory(len(plan.actions), finds)
 
     while not shortener.done:
         plans = shortener.plan(8, random)
@@ -318,7 +318,7 @@ def test_a_waypoint_where_the_player_is_unseen_remembers_where_it_was():
 def test_practice_counts_the_screens_crossed_and_pays_only_on_the_route_s_own(monkeypatch):
     env, _ = practising()
     seen = [at(150), at(155), at(3), at(8), at(13)]
-    env.follow(course.Course([sight._replace(column=int(sight.x < 99)) for sight in seen]))
+    env.follow(course.Course([features._replace(column=int(features.x < 99)) for features in seen]))
     for walk, paid in (([155, 3, 8], [1, 1, 1]), ([110, 60, 8], [0, 0, 0])):
         env.reset()
         monkeypatch.setattr(env._scout, "see", lambda _, xs=iter(walk): at(next(xs)))  # noqa: B008
@@ -367,7 +367,7 @@ def test_starts_gather_before_the_stage_that_fails():
     curriculum, random = Curriculum(bytes(len(steps)), steps, 1.0), np.random.default_rng(0)
     curriculum.absorb([Outcome(0, 20 * STAGE + 3, True), Outcome(21 * STAGE, len(steps) - 1, False)] * 100, [])
     assert curriculum.failure_rates.round(2).tolist() == [0] * 20 + [1] + [0] * 9
-    assert curriculum.figures()["practice/reach"] == pytest.approx(20 / 30, abs=0.01)
+    assert curriculum.metrics()["practice/reach"] == pytest.approx(20 / 30, abs=0.01)
     starts = curriculum.deal(2000, random)
     stages = np.array([start.progress // STAGE for start in starts])
     assert ((stages >= 16) & (stages <= 20)).mean() > 0.65

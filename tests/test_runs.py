@@ -10,9 +10,10 @@ import torch
 
 import train_rnd
 from atarilab.errors import RunError, UsageError
-from atarilab.runs import checkpoints, machine
+from atarilab.runs import checkpoints
 from atarilab.runs.config import RunConfig
 from atarilab.runs.run import Run
+from atarilab.system import machine
 from support import assert_same_run, has_logged, latest, points, refusal, same, start_script, wait_until
 
 TOY = ["--env", "toys:Counter-v0", "--num-envs", "4", "--rollout-steps", "8", "--warmup-steps", "4", "--epochs", "1"]

@@ -14,9 +14,11 @@ import pytest
 
 import train_dqn
 import train_rnd
+from atarilab.environments import shard
 from atarilab.learning import frames
-from atarilab.runs import files, flags, metrics, store
-from atarilab.worlds import shard
+from atarilab.logs import writer
+from atarilab.runs import command_line
+from atarilab.storage import files, store
 from benchmarks import faults
 from support import ROOT, assert_same_run, has_logged, latest, points, refusal, start_script, stopping_at, wait_until
 
@@ -113,7 +115,7 @@ def test_damage_falls_back_to_the_previous_checkpoint_and_the_run_is_unchanged(h
     assert_same_run("unbroken", "run")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(store.Store, "put"), (metrics.Logs, "write_point"), (files.os, "fsync")])
+@pytest.mark.parametrize(("owner", "name"), [(store.Store, "put"), (writer.Logs, "write_point"), (files.os, "fsync")])
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(owner, name, capsys, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -144,7 +146,7 @@ def test_opencv_without_its_libraries_is_explained():
 
 
 def parsed(*argv):
-    return flags.parse_trainer(train_rnd.Config, "rnd", train_rnd.PRESETS, argv, "")[0]
+    return command_line.parse_trainer(train_rnd.Config, "rnd", train_rnd.PRESETS, argv, "")[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

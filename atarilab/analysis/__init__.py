@@ -1,1 +1,1 @@
-"""Playing, scoring and showing trained agents."""
+"""Reading run folders: statistics, the report and comparisons."""

@@ -16,9 +16,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from atarilab.analysis import curves, plots, records, references
+from atarilab.config import flags
+from atarilab.config.settings import PositiveCount, Settings
 from atarilab.errors import UsageError, exit_status
-from atarilab.runs import files, flags, folder
-from atarilab.runs.settings import PositiveCount, Settings
+from atarilab.runs import folder
+from atarilab.storage import files
 
 ALL_GAMES = "all games"
 _FORMATS = (".png", ".pdf", ".csv")
@@ -58,7 +60,8 @@ def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
     groups: dict[str, dict[str, list[curves.Curve]]] = {}
     for label, members in curves.group(runs).items():
         for run in members:
-            if curve := curves.curve(run, options.x, options.scores == "evaluation", options.window):
+            curve = curves.curve(run, options.x, options.scores == "evaluation", options.window)
+            if curve:
                 groups.setdefault(label, {}).setdefault(run.env, []).append(curve)
             else:
                 _warn(f"{run.path} has no {options.scores} score yet, and is left out.")
@@ -80,7 +83,8 @@ def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
 def draw(found: Sequence[Line], axis: str) -> Figure:
     """A panel for each game: thin lines are seeds, thick ones their mean, and bands its 95% interval."""
     panels = sorted({line.panel for line in found}, key=lambda panel: (panel == ALL_GAMES, panel))
-    labels, columns = list(dict.fromkeys(line.label for line in found)), min(len(panels), 3)
+    labels = list(dict.fromkeys(line.label for line in found))
+    columns = min(len(panels), 3)
     styles: dict[str, Any] = {
         label: (f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]) for index, label in enumerate(labels)
     }

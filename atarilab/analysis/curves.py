@@ -46,13 +46,12 @@ def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
         groups[run.algorithm, repr(sorted(_settings(run).items()))].append(run)
     labelled: dict[str, list[Record]] = {}
     for (algorithm, _), members in groups.items():
-        ours, peers = (
-            _settings(members[0]),
-            [_settings(other[0]) for key, other in groups.items() if key[0] == algorithm],
-        )
+        ours = _settings(members[0])
+        peers = [_settings(other[0]) for key, other in groups.items() if key[0] == algorithm]
         differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
         label = " ".join([algorithm, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
-        if used := privileges(members[0].config):
+        used = privileges(members[0].config)
+        if used:
             label += f" ({used})"
         if len(differing) > _MOST_SETTINGS_IN_A_LABEL or label in labelled:
             label += f" ... (as {members[0].path})"
@@ -65,14 +64,16 @@ def curve(run: Record, axis: str, evaluation: bool, window: int) -> Curve | None
     games = run.evaluations.by_evaluation() if evaluation else run.games
     if not len(games.scores):
         return None
-    steps, seconds = np.append(games.steps, run.step), np.append(games.seconds, run.seconds)  # it holds to the end
+    steps = np.append(games.steps, run.step)
+    seconds = np.append(games.seconds, run.seconds)  # it holds to the end
     x = {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
     y = games.scores if evaluation else games.running_mean(run.window(window))
     return Curve(run, np.maximum.accumulate(x), np.append(y, y[-1]))
 
 
 def _grid(curves: Sequence[Curve]) -> np.ndarray:
-    first, last = max(c.x[0] for c in curves), min(c.x[-1] for c in curves)
+    first = max(c.x[0] for c in curves)
+    last = min(c.x[-1] for c in curves)
     return np.unique(np.linspace(first, last, _GRID_POINTS)) if first <= last else np.empty(0)
 
 
@@ -89,7 +90,8 @@ def over_seeds(curves: Sequence[Curve]) -> Band | None:
 
 def over_games(games: dict[str, list[Curve]]) -> Band | None:
     """The interquartile mean of the human-normalised scores. None if they have no stretch in common."""
-    grid = _grid(everything := [c for curves in games.values() for c in curves])
+    everything = [c for curves in games.values() for c in curves]
+    grid = _grid(everything)
     if not len(grid):
         return None
     scores = [references.human_normalised(game, _values(curves, grid)) for game, curves in games.items()]

@@ -7,8 +7,8 @@ import numpy as np
 
 from atarilab.analysis import references
 from atarilab.analysis.records import Record
-from atarilab.runs.atlas import Atlas
-from atarilab.runs.progress import format_count
+from atarilab.logs.progress import format_count
+from atarilab.logs.visits import VisitMap
 
 _HARD_GAMES = {"montezuma_revenge", "pitfall", "private_eye", "venture", "gravitar", "solaris"}
 _HARD_PATIENCE = 25_000_000  # RND averages about 500 on Montezuma's Revenge by then
@@ -36,12 +36,17 @@ def _beats(better: np.ndarray, worse: np.ndarray) -> bool:
 class Case:
     """What the checks look at. The games are cut into tenths, of which the last two are the recent ones."""
 
-    def __init__(self, run: Record, atlas: Atlas, patience: int) -> None:
-        self.run, self.atlas, self.patience = run, atlas, patience
+    def __init__(self, run: Record, visit_map: VisitMap, patience: int) -> None:
+        self.run = run
+        self.visit_map = visit_map
+        self.patience = patience
         tenths = np.array_split(run.games.scores, 10)
-        self.first, middle, self.recent = tenths[0], np.concatenate(tenths[4:6]), np.concatenate(tenths[8:])
+        self.first = tenths[0]
+        middle = np.concatenate(tenths[4:6])
+        self.recent = np.concatenate(tenths[8:])
         self.best = max(tenths, key=lambda scores: scores.mean() if len(scores) else -np.inf)
-        self.risen, self.rising = _beats(self.recent, self.first), _beats(self.recent, middle)
+        self.risen = _beats(self.recent, self.first)
+        self.rising = _beats(self.recent, middle)
         lost_half = len(self.recent) > 0 and 2 * self.recent.mean() < self.best.mean() + self.first.mean()
         self.fallen = bool(lost_half) and _beats(self.best, self.recent) and self._was_good()
         ends = references.random_and_human(run.env)
@@ -65,7 +70,9 @@ def usual_patience(run: Record) -> int:
 
 
 def _too_early(case: Case) -> Finding | None:
-    step, games, budget = case.run.step, len(case.run.games.scores), case.run.config["total_steps"]
+    step = case.run.step
+    games = len(case.run.games.scores)
+    budget = case.run.config["total_steps"]
     if case.fallen or (games >= _LEAST_GAMES and (step >= case.patience or case.risen or case.good_enough)):
         return None
     return Finding(
@@ -90,7 +97,8 @@ def _score_fell(case: Case) -> Finding | None:
 
 def _entropy_collapsed(case: Case) -> Finding | None:
     name = "policy/action_entropy" if case.run.algorithm == "dqn" else "policy/entropy"
-    values, now = case.run.series(name)[1], case.run.recent(name)
+    values = case.run.series(name)[1]
+    now = case.run.recent(name)
     if not (case.stalled and now < 0.1 and len(values) >= 3):
         return None
     advice = "Raise --entropy-weight, or lower --lr."
@@ -109,8 +117,10 @@ def _bonus_share(run: Record) -> float:
 
 
 def _bonus_vanished(case: Case) -> Finding | None:
-    run, share = case.run, _bonus_share(case.run)
-    now, peak = abs(run.recent("bonus/normalised")), np.abs(run.series("bonus/normalised")[1]).max(initial=0)
+    run = case.run
+    share = _bonus_share(case.run)
+    now = abs(run.recent("bonus/normalised"))
+    peak = np.abs(run.series("bonus/normalised")[1]).max(initial=0)
     if not (case.stalled and share >= 0 and (share < 0.02 or now < max(peak / 1000, 1e-6))):
         return None
     evidence = f"It makes up {share:.2%} of what the agent learns from"
@@ -123,7 +133,8 @@ def _bonus_vanished(case: Case) -> Finding | None:
 
 
 def _bonus_swamps(case: Case) -> Finding | None:
-    share, rewarded = _bonus_share(case.run), np.count_nonzero(case.recent) > max(len(case.recent) / 2, 1)
+    share = _bonus_share(case.run)
+    rewarded = np.count_nonzero(case.recent) > max(len(case.recent) / 2, 1)
     if not (case.stalled and rewarded and share > 0.98):
         return None
     return Finding(
@@ -134,11 +145,13 @@ def _bonus_swamps(case: Case) -> Finding | None:
 
 
 def _no_new_room(case: Case) -> Finding | None:
-    if not case.atlas.first_visits or (len(case.atlas.first_visits) >= 24 and case.run.env == "montezuma_revenge"):
+    if not case.visit_map.first_visits or (
+        len(case.visit_map.first_visits) >= 24 and case.run.env == "montezuma_revenge"
+    ):
         return None
     if case.run.follows_route:  # it is not looking for any
         return None
-    room, step = max(case.atlas.first_visits.items(), key=lambda pair: pair[1])
+    room, step = max(case.visit_map.first_visits.items(), key=lambda pair: pair[1])
     if case.run.step - step < case.patience:
         return None
     advice = {
@@ -146,7 +159,7 @@ def _no_new_room(case: Case) -> Finding | None:
         "dqn": "Try --config opiq-montezuma, or raise --optimism-action.",
     }.get(case.run.algorithm if case.run.config.get("bonus", "none") != "none" else "", "Use train_rnd.py --bonus rnd.")
     evidence = (
-        f"The newest of its {len(case.atlas.first_visits)} rooms, room {room}, came at step {format_count(step)}."
+        f"The newest of its {len(case.visit_map.first_visits)} rooms, room {room}, came at step {format_count(step)}."
     )
     return Finding(f"No new room for {format_count(case.run.step - step)} steps", evidence, advice)
 
@@ -167,7 +180,8 @@ def _updates_too_large(case: Case) -> Finding | None:
 
 
 def _values_diverge(case: Case) -> Finding | None:
-    config, q = case.run.config, case.run.recent("q/mean")
+    config = case.run.config
+    q = case.run.recent("q/mean")
     clipped = config.get("clip_rewards") == "on" or (config.get("clip_rewards") == "auto" and case.run.is_atari)
     added = config.get("optimism_bootstrap", 0) + (config.get("bonus", "none") != "none") + config.get("munchausen", 0)
     bound = (1 + added) / max(1 - config.get("gamma", 1), 1e-9) + abs(config.get("start_bias", 0))
@@ -190,9 +204,9 @@ _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
 )
 
 
-def diagnose(run: Record, atlas: Atlas, patience: int = 0) -> tuple[str, list[Finding]]:
+def diagnose(run: Record, visit_map: VisitMap, patience: int = 0) -> tuple[str, list[Finding]]:
     """A verdict in one sentence, and the findings behind it. A `patience` of 0 means the usual one."""
-    case = Case(run, atlas, patience or usual_patience(run))
+    case = Case(run, visit_map, patience or usual_patience(run))
     found = [finding for check in _CHECKS if (finding := check(case))]
     trend = "has risen, and then levelled off" if case.risen else "has not risen"
     trend = "has fallen" if case.fallen else "is rising" if case.rising else trend

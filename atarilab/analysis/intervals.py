@@ -17,7 +17,8 @@ class Interval(NamedTuple):
 
 def _bootstrap(strata: Sequence[np.ndarray], statistic: Callable[..., Any], resamples: int) -> Interval:
     """Each stratum is [runs, ...], and is resampled on its own."""
-    single, varied = [s for s in strata if len(s) == 1], [s for s in strata if len(s) > 1]
+    single = [s for s in strata if len(s) == 1]
+    varied = [s for s in strata if len(s) > 1]
     estimate = statistic(np.concatenate(strata), axis=0)
     if not varied:
         return Interval(estimate, estimate * np.nan, estimate * np.nan)

@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from atarilab.config import presets
+from atarilab.environments import games
 from atarilab.errors import UsageError
+from atarilab.logs import writer
+from atarilab.logs.scoreboard import SCORE_WINDOW
 from atarilab.runs import config as config_files
-from atarilab.runs import files, folder, metrics
-from atarilab.worlds import games
+from atarilab.runs import folder
+from atarilab.storage import files
 
 PROTOCOL = ("sticky_prob", "noop_max", "frame_skip", "life_loss_terminal", "max_episode_steps")
 """The settings that change what a score means."""
@@ -42,9 +46,10 @@ class Games:
             raise UsageError(f"{path} is not as a trainer wrote it. Restore it from a copy.") from None
         return cls(*np.array(rows).reshape(-1, 3).T)
 
-    def running_mean(self, window: int = metrics.SCORE_WINDOW) -> np.ndarray:
+    def running_mean(self, window: int = SCORE_WINDOW) -> np.ndarray:
         """After each game, the mean of the last `window`."""
-        sums, ends = np.concatenate([[0], self.scores.cumsum()]), np.arange(1, len(self.scores) + 1)
+        sums = np.concatenate([[0], self.scores.cumsum()])
+        ends = np.arange(1, len(self.scores) + 1)
         starts = np.maximum(ends - window, 0)
         return (sums[ends] - sums[starts]) / (ends - starts)
 
@@ -56,7 +61,7 @@ class Games:
 
 def _read_config(path: Path) -> dict[str, Any]:
     """A user may have edited it, to go on with a budget such as "200k"."""
-    config = config_files.read_toml(path)
+    config = presets.read_toml(path)
     for name in (*PROTOCOL, "env", "seed", "total_steps"):
         if name not in config:
             raise UsageError(f"{path} lacks {name}. Put it back, or resume the run, which rewrites the file.")
@@ -69,7 +74,8 @@ class Record:
     def __init__(self, path: Path) -> None:
         if not folder.holds_run(path):
             raise UsageError(f"{path} is not a run folder. Name one that holds run.json and config.toml.")
-        self.path, self.description = path, folder.description(path)
+        self.path = path
+        self.description = folder.description(path)
         self.algorithm: str = self.description["algorithm"]
         self.config = _read_config(path / "config.toml")
         self.env = str(self.config.get("env"))
@@ -82,7 +88,8 @@ class Record:
             ) from None
         self.step = int(self.points[-1]["step"]) if self.points else 0
         self.seconds = float(self.points[-1]["seconds"]) if self.points else 0.0
-        self.games, self.evaluations = Games.read(path / metrics.EPISODES), Games.read(path / metrics.EVALUATIONS)
+        self.games = Games.read(path / writer.EPISODES)
+        self.evaluations = Games.read(path / writer.EVALUATIONS)
 
     @property
     def protocol(self) -> str:
@@ -99,7 +106,7 @@ class Record:
         """Whether it searches first, and then learns what it found without exploring."""
         return self.algorithm == "route"
 
-    def window(self, usual: int = metrics.SCORE_WINDOW) -> int:
+    def window(self, usual: int = SCORE_WINDOW) -> int:
         """The games in a running mean. A route run's are all evaluations, and each of those stands alone."""
         return int(self.config["eval_games"]) if self.follows_route else usual
 

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import tyro
 
-from atarilab.analysis import findings, plots, pyramid, references, report_charts
+from atarilab.analysis import findings, plots, references, report_charts
 from atarilab.analysis.records import Record
+from atarilab.config import flags
+from atarilab.config.settings import Count, Settings
 from atarilab.errors import UsageError, exit_status
-from atarilab.runs import files, flags, folder, progress
-from atarilab.runs.atlas import Atlas
+from atarilab.logs import progress, pyramid
+from atarilab.logs.visits import VisitMap
+from atarilab.runs import folder
 from atarilab.runs.config import privileges
-from atarilab.runs.settings import Count, Settings
+from atarilab.storage import files
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2129; max-width: 1100px; margin: 2em auto; padding: 0 1em }
@@ -61,23 +64,25 @@ def _summary(run: Record) -> str:
     if len(run.games.scores):
         facts.append(f"mean score {run.games.running_mean(run.window())[-1]:,.1f}, best {run.games.scores.max():,.10g}")
     lines = [" · ".join(facts), f"Protocol: {run.protocol}"]
-    if used := privileges(run.config):
+    used = privileges(run.config)
+    if used:
         lines.append(f"Training {used}. The scores are those of whole games, with no such help.")
     return "".join(_tag("p", line, "dim") for line in lines)
 
 
-def _rooms(atlas: Atlas) -> list[str]:
-    if not atlas.first_visits:
+def _rooms(visit_map: VisitMap) -> list[str]:
+    if not visit_map.first_visits:
         return []
     parts = [_tag("h2", "Where it goes")]
-    if picture := pyramid.draw(atlas):
+    picture = pyramid.draw(visit_map)
+    if picture:
         key = "Finished games only. Visits run from blue (few) to yellow (many). Red crosses are lost lives."
         parts += [_tag("p", key, "dim"), _image(picture, "the rooms seen, with visits and lost lives")]
-    firsts = [(room, f"{step:,}") for room, step in sorted(atlas.first_visits.items(), key=lambda pair: pair[1])]
+    firsts = [(room, f"{step:,}") for room, step in sorted(visit_map.first_visits.items(), key=lambda pair: pair[1])]
     return [*parts, _table("The first visit to each room", ("Room", "Step"), firsts)]
 
 
-def page(run: Record, atlas: Atlas, verdict: str, found: Sequence[findings.Finding]) -> str:
+def page(run: Record, visit_map: VisitMap, verdict: str, found: Sequence[findings.Finding]) -> str:
     """The HTML."""
     name = run.path.resolve().name
     parts = [_tag("h1", name), _summary(run), _tag("p", verdict, "verdict")]
@@ -86,12 +91,14 @@ def page(run: Record, atlas: Atlas, verdict: str, found: Sequence[findings.Findi
         parts.append(f'<div class="finding{" fault" * finding.is_fault}">{text}</div>')
     with plots.styled():
         parts += [_tag("h2", "Score"), _image(report_charts.scores(run), "score against steps")]
-        if points := references.published(run.env):
+        points = references.published(run.env)
+        if points:
             rows = [(p.agent, f"{p.steps:,}", f"{p.score:,.10g}", p.protocol, p.source) for p in points]
             title = "The published scores. Those under another protocol are a rough guide only."
             parts.append(_table(title, ("Agent", "Steps", "Score", "Protocol", "Source"), rows))
-        parts += _rooms(atlas)
-        if charts := report_charts.diagnostics(run):
+        parts += _rooms(visit_map)
+        charts = report_charts.diagnostics(run)
+        if charts:
             parts += [_tag("h2", "Diagnostics"), _image(charts, "the logged figures against steps")]
     parts.append(_table("Settings", ("Name", "Value"), run.config.items()))
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", name)}'
@@ -103,13 +110,14 @@ def report(options: Options) -> Path:
     path = files.expand(options.run) if options.run else folder.latest()
     if path is None:
         raise UsageError(f"there is no run under {folder.RUNS}/. Name a run folder.")
-    run, out = Record(path), files.expand(options.out) if options.out else path / "report.html"
+    run = Record(path)
+    out = files.expand(options.out) if options.out else path / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out {out} must end in .html.")
-    atlas = Atlas.read(path)
-    verdict, found = findings.diagnose(run, atlas, options.patience)
+    visit_map = VisitMap.read(path)
+    verdict, found = findings.diagnose(run, visit_map, options.patience)
     with files.writing_for_user(out), files.replacing(out) as file:
-        file.write(page(run, atlas, verdict, found).encode(errors="replace"))
+        file.write(page(run, visit_map, verdict, found).encode(errors="replace"))
     print(verdict, *(f"- {f.title}. {f.evidence} {f.advice}" for f in found), f"Wrote {out}", sep="\n")
     return out
 

@@ -33,12 +33,14 @@ _DIAGNOSTICS = {
 
 
 def _png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
     return buffer.getvalue()
 
 
 def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
-    games, evaluations = run.games, run.evaluations.by_evaluation()
+    games = run.games
+    evaluations = run.evaluations.by_evaluation()
     if with_dots:
         some = slice(None, None, len(games.steps) // _MOST_DOTS + 1)
         axes.plot(games.steps[some], games.scores[some], ".", color="C0", markersize=3, alpha=0.3, label="one game")
@@ -50,7 +52,8 @@ def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
 
 def scores(run: Record) -> bytes:
     """The run's scores and, on a scale that reaches the papers' budgets, the published points beside them."""
-    points, ends = references.published(run.env), references.random_and_human(run.env)
+    points = references.published(run.env)
+    ends = references.random_and_human(run.env)
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     own, *beside = figure.subplots(1, 2 if points or ends else 1, squeeze=False)[0]
     _draw_run(own, run, with_dots=True)
@@ -62,7 +65,8 @@ def scores(run: Record) -> bytes:
         shown = []
         for index, (agent, group) in enumerate(itertools.groupby(sorted(points), lambda point: point.agent)):
             _, steps, values, protocols, _ = zip(*group, strict=True)
-            label, style = f"{agent} ({protocols[0].partition(';')[0]})", f"C{2 + index}{'sD^vP*Xh'[index % 8]}:"
+            label = f"{agent} ({protocols[0].partition(';')[0]})"
+            style = f"C{2 + index}{'sD^vP*Xh'[index % 8]}:"
             shown += axes.plot(steps, values, style, label=label)
         for name, score, dashes in zip(("random", "human"), ends or (), (":", "--"), strict=False):
             shown.append(
@@ -84,7 +88,8 @@ def diagnostics(run: Record) -> bytes | None:
     rows = -(-len(charts) // 3)
     figure = Figure(figsize=(11, 2.5 * rows), layout="constrained")
     for place, (title, (names, logarithmic)) in enumerate(charts.items(), 1):
-        axes, series = figure.add_subplot(rows, 3, place), {name: run.series(name) for name in names if name in logged}
+        axes = figure.add_subplot(rows, 3, place)
+        series = {name: run.series(name) for name in names if name in logged}
         for name, (steps, values) in series.items():
             axes.plot(steps, values, linewidth=1, marker="." if len(steps) < 20 else None, label=name)
         least = min(values.min() for _, values in series.values())

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from atarilab.errors import UsageError
 from atarilab.exploration.settings import BonusConfig
-from atarilab.learning.normalisers import Whitener
-from atarilab.runs import plain
+from atarilab.learning.normalisers import ObsNormaliser
+from atarilab.storage import plain
 
 _MODULE_FIELDS = {*vars(nn.Module()), "setup", "_stateful_at_first"}
 
@@ -37,7 +37,8 @@ class _Lazy:
         if name not in vars(self).get("_fields", ()):
             raise AttributeError(f"these {type(self).__name__} have no {name!r}")
         value = self._fields[name]
-        setattr(self, name, value := value() if callable(value) else value)
+        value = value() if callable(value) else value
+        setattr(self, name, value)
         return value
 
 
@@ -57,10 +58,10 @@ class States(_Lazy):
 class Transitions(_Lazy):
     """B steps. The tensors are on the training device."""
 
-    now: States
+    state: States
     actions: Tensor
     """[B], or [B, D] if they are continuous."""
-    next: States
+    next_state: States
     """Where each step truly led, even if that ended its episode."""
     terminated: Tensor
     truncated: Tensor
@@ -82,7 +83,7 @@ class Bonus(nn.Module):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
-        self.whitener: Whitener | None = None
+        self.obs_normaliser: ObsNormaliser | None = None
         """If there is one, the trainer keeps its statistics up to date."""
 
     def reward(self, steps: Transitions) -> Tensor:
@@ -108,7 +109,7 @@ class Bonus(nn.Module):
         """[B, A] How often each action has been taken in each state. OPIQ's optimism needs this."""
         raise NotImplementedError
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """More to log, each as bonus/NAME."""
         return {}
 

@@ -11,7 +11,7 @@ from atarilab.errors import UsageError, suggest
 from atarilab.exploration import counts, dora, rnd
 from atarilab.exploration.bonus import Bonus, Setup
 from atarilab.exploration.settings import BonusConfig
-from atarilab.runs import files
+from atarilab.storage import files
 
 BUILT_IN: dict[str, type[Bonus]] = {
     "rnd": rnd.Rnd,
@@ -61,9 +61,12 @@ def build(frame_shape: Sequence[int], num_actions: int, per_action: bool, settin
     return find(config.bonus)(Setup(tuple(frame_shape), num_actions, per_action, config))
 
 
-def blueprint(config: BonusConfig, frame_shape: Sequence[int], num_actions: int, prefer_state: bool) -> dict[str, Any]:
+def init_kwargs(
+    config: BonusConfig, frame_shape: Sequence[int], num_actions: int, prefer_state: bool
+) -> dict[str, Any]:
     """The arguments of `build`. `num_actions` is 0 if actions are continuous."""
-    allowed, per = find(config.bonus).per, str(config.bonus_per)
+    allowed = find(config.bonus).per
+    per = str(config.bonus_per)
     if per == "auto":
         per = "state" if prefer_state and "state" in allowed else allowed[0]
     if per not in allowed:

@@ -26,13 +26,13 @@ class _Counting(Bonus):
     def counts(self, states: States) -> Tensor:
         return torch.from_numpy(self.table.get(states.keys.numpy()[:, None], np.arange(self.setup.num_actions)))
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"distinct": self.table.distinct}
 
     def _pairs(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         if self.setup.per_action:
-            return steps.now.keys.numpy(), steps.actions.cpu().numpy()
-        return steps.next.keys.numpy(), np.zeros(len(steps.next.keys), int)
+            return steps.state.keys.numpy(), steps.actions.cpu().numpy()
+        return steps.next_state.keys.numpy(), np.zeros(len(steps.next_state.keys), int)
 
 
 class SimHash(_Counting):
@@ -62,8 +62,10 @@ class Cells(_Counting):
         self.table = tables.ExactTable(setup.num_actions if setup.per_action else 1)
 
     def key(self, states: States) -> Tensor:
-        config, frames = self.setup.config, states.frames.cpu().contiguous().numpy()
-        size, planes = (config.cell_columns, config.cell_rows), frames.reshape(-1, *frames.shape[2:])
+        config = self.setup.config
+        frames = states.frames.cpu().contiguous().numpy()
+        size = (config.cell_columns, config.cell_rows)
+        planes = frames.reshape(-1, *frames.shape[2:])
         small = np.stack([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
         shades = small.astype(np.uint16) * config.cell_levels // 256
         return torch.from_numpy(tables.digests(shades.reshape(len(frames), -1)))

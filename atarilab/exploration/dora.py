@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from atarilab.exploration.bonus import Bonus, Setup, Transitions
+from atarilab.kernels.dense import Linear
 from atarilab.learning import encoders, optimisers
-from atarilab.learning.dense import Linear
 
 _BATCHES_KEPT = 4
 _MAX_GRAD_NORM = 5.0
@@ -24,10 +24,8 @@ class Dora(Bonus):
         super().__init__(setup)
         config = setup.config
         convs = encoders.build(config.bonus_encoder, setup.frame_shape)
-        hidden, last = (
-            Linear(convs.num_features, config.bonus_features),
-            Linear(config.bonus_features, setup.num_actions),
-        )
+        hidden = Linear(convs.num_features, config.bonus_features)
+        last = Linear(config.bonus_features, setup.num_actions)
         for weight in last.parameters():
             nn.init.zeros_(weight)
         self.logits = encoders.Network(convs, hidden, nn.ReLU(), last)
@@ -48,11 +46,12 @@ class Dora(Bonus):
         return nn.functional.softplus(-self.logits(frames)).clamp(min=1e-6).rsqrt()  # softplus(-x) is -ln sigmoid(x)
 
     def reward(self, steps: Transitions) -> Tensor:
-        return self.action_bonuses(steps.now.frames).gather(1, steps.actions[:, None])[:, 0]
+        return self.action_bonuses(steps.state.frames).gather(1, steps.actions[:, None])[:, 0]
 
     def visit(self, steps: Transitions) -> None:
-        config, num_envs = self.setup.config, len(steps.actions)
-        new = {"frames": steps.now.frames, "actions": steps.actions}
+        config = self.setup.config
+        num_envs = len(steps.actions)
+        new = {"frames": steps.state.frames, "actions": steps.actions}
         new |= {"terminated": steps.terminated, "ended": steps.terminated | steps.truncated}
         if not self.recent or self.recent["actions"].shape[1] != num_envs:
             self.recent = {name: value[None][:0] for name, value in new.items()}
@@ -61,7 +60,8 @@ class Dora(Bonus):
             name: torch.cat([self.recent[name][1 - length :].to(value.device), value[None]])
             for name, value in new.items()
         }
-        before, self.steps = self.steps, self.steps + num_envs
+        before = self.steps
+        self.steps = self.steps + num_envs
         if len(self.recent["actions"]) > config.dora_n_step:
             for _ in range(self.steps // config.dora_steps_per_update - before // config.dora_steps_per_update):
                 self._update()
@@ -71,7 +71,8 @@ class Dora(Bonus):
     @torch.no_grad()
     def targets(self, times: Tensor, envs: Tensor) -> Tensor:
         """[B] SARSA's targets for steps of `recent`. At a time limit, the last action taken is the one followed."""
-        config, recent = self.setup.config, self.recent
+        config = self.setup.config
+        recent = self.recent
         window = times[:, None] + torch.arange(config.dora_n_step, device=times.device)
         ahead = (~recent["ended"][window, envs[:, None]]).long().cumprod(1).sum(1)
         last = times + ahead, envs
@@ -81,7 +82,8 @@ class Dora(Bonus):
 
     @torch.enable_grad()
     def _update(self) -> None:
-        config, actions = self.setup.config, self.recent["actions"]
+        config = self.setup.config
+        actions = self.recent["actions"]
         sizes = len(actions) - config.dora_n_step, actions.shape[1]
         times, envs = (torch.randint(size, (config.dora_batch,)).to(actions.device) for size in sizes)
         values = self.logits(self.recent["frames"][times, envs]).gather(1, actions[times, envs, None])[:, 0].sigmoid()

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atarilab.environments.vector import Steps
 from atarilab.exploration import optimism
 from atarilab.exploration.bonus import Bonus, States, Transitions, checked
 from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.learning import normalisers, optimisers, transfer
+from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
-from atarilab.runs import metrics
-from atarilab.worlds.pool import Steps
 
 
 class ReplayBonus:
@@ -22,9 +22,14 @@ class ReplayBonus:
     def __init__(
         self, bonus: Bonus, replay: Replay, config: ReplayBonusConfig, clip: bool, device: torch.device
     ) -> None:
-        self.bonus, self._replay, self._config, self._clip, self._device = bonus, replay, config, clip, device
+        self.bonus = bonus
+        self._replay = replay
+        self._config = config
+        self._clip = clip
+        self._device = device
         self._normalise = not bonus.has_scale if config.normalise_bonus == "auto" else config.normalise_bonus == "on"
-        self._moments, self._means = normalisers.RunningMoments().to(device), metrics.Means()
+        self._moments = normalisers.RunningMoments().to(device)
+        self._means = Means()
         weights = bonus.trained_parameters()
         self._optimiser = optimisers.TorchRMSprop(weights, config.bonus_lr) if weights else None
         self._fresh: list[int] = []
@@ -38,7 +43,8 @@ class ReplayBonus:
 
     def step_keys(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
         """The keys of `steps.obs`, and those of the observations that the steps truly led to."""
-        ended, led_to = np.flatnonzero(steps.terminated | steps.truncated), steps.obs.copy()
+        ended = np.flatnonzero(steps.terminated | steps.truncated)
+        led_to = steps.obs.copy()
         led_to[ended] = steps.final_obs[ended]
         final_keys = self.keys(led_to, np.arange(len(led_to)), False)
         keys = final_keys.copy()
@@ -62,7 +68,8 @@ class ReplayBonus:
     @torch.no_grad()
     def add_to(self, batch: Batch, slots: np.ndarray) -> Batch:
         """The batch drawn at `slots`, with today's bonus in each of its n rewards and today's optimism."""
-        config, window = self._config, self._replay.window(slots)
+        config = self._config
+        window = self._replay.window(slots)
         if config.bonus_scale:
             paid = self._scaled(self._raw(window.slots.reshape(-1))).view(window.slots.shape)
             batch = batch._replace(returns=batch.returns + (paid * self._upload(window.powers).float()).sum(1))
@@ -72,9 +79,9 @@ class ReplayBonus:
             batch = batch._replace(optimism=transfer.upload(added, self._device))
         return batch
 
-    def take_figures(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """Means over the new steps since the last call."""
-        return self._means.take() | {f"bonus/{name}": value for name, value in self.bonus.figures().items()}
+        return self._means.take() | {f"bonus/{name}": value for name, value in self.bonus.metrics().items()}
 
     def state_dict(self) -> dict[str, Any]:
         optimiser = self._optimiser and self._optimiser.state_dict()
@@ -91,18 +98,19 @@ class ReplayBonus:
     def _learn(self, slots: np.ndarray) -> None:
         steps = self._transitions(slots)
         with torch.no_grad():
-            if self.bonus.whitener is not None:
-                self.bonus.whitener.observe(steps.next.frames)
-            self._moments.update(raw := self._raw(slots))
-            figures: dict[str, Any] = {"bonus/raw": raw.mean(), "bonus/normalised": self._scaled(raw).mean()}
-            figures["bonus/game_reward"] = float(np.abs(self._replay.rewards(slots)).mean())
+            if self.bonus.obs_normaliser is not None:
+                self.bonus.obs_normaliser.observe(steps.next_state.frames)
+            raw = self._raw(slots)
+            self._moments.update(raw)
+            metrics: dict[str, Any] = {"bonus/raw": raw.mean(), "bonus/normalised": self._scaled(raw).mean()}
+            metrics["bonus/game_reward"] = float(np.abs(self._replay.rewards(slots)).mean())
         if self._optimiser:
             self._optimiser.zero_grad()
             loss = checked(self.bonus.loss(steps), len(slots), self._device).mean()
             loss.backward()
             self._optimiser.step()
-            figures["loss/predictor"] = loss.detach()
-        self._means.add(figures)
+            metrics["loss/predictor"] = loss.detach()
+        self._means.add(metrics)
 
     def _raw(self, slots: np.ndarray) -> Tensor:
         return checked(self.bonus.reward(self._transitions(slots)), len(slots), self._device)
@@ -125,8 +133,8 @@ class ReplayBonus:
     def _transitions(self, slots: np.ndarray) -> Transitions:
         replay = self._replay
         return Transitions(
-            now=self._states(slots),
-            next=lambda: self._states(replay.following(slots)),
+            state=self._states(slots),
+            next_state=lambda: self._states(replay.following(slots)),
             actions=lambda: self._upload(replay.actions(slots)),
             terminated=lambda: self._upload(replay.endings(slots)[0]),
             truncated=lambda: self._upload(replay.endings(slots)[1]),

@@ -19,21 +19,25 @@ class RolloutBonus:
     """For each rollout call `rewards`, then `prepare`, then `losses` for each minibatch."""
 
     def __init__(self, bonus: Bonus, rollout: Rollout, share: float, ranks: Ranks = SOLO) -> None:
-        if ranks.count > 1 and (bonus.defines("key") or bonus.defines("visit")):
+        if ranks.world_size > 1 and (bonus.defines("key") or bonus.defines("visit")):
             name = bonus.setup.config.bonus
             raise UsageError(
                 f"--bonus {name} keeps a memory that ranks cannot share. Run it in one process, or use rnd."
             )
         self._ranks = ranks
         assert rollout.next_frames is not None
-        self.bonus, self._rollout, self._next_frames, self._share = bonus, rollout, rollout.next_frames, share
+        self.bonus = bonus
+        self._rollout = rollout
+        self._next_frames = rollout.next_frames
+        self._share = share
         self._length, self._num_envs = rollout.rewards.shape
         self._device = rollout.rewards.device
         self._keys = torch.zeros(2, self._length, self._num_envs, dtype=torch.long)  # of now, and of next
         self._current: Tensor | None = None  # the keys of the observations that the next rollout starts from
         self._precomputed: Tensor | None = None
         order = torch.arange(self._length * self._num_envs).view(self._length, self._num_envs)
-        self._by_time, self._by_env = order, order.T.flatten().split(minibatches.chunk_size(self._device))
+        self._by_time = order
+        self._by_env = order.T.flatten().split(minibatches.chunk_size(self._device))
 
     @torch.no_grad()
     def rewards(self) -> Tensor:
@@ -62,7 +66,7 @@ class RolloutBonus:
             return
         indices = minibatch.T.flatten()
         chosen = indices[torch.rand(len(indices)) < self._share]
-        kept = self._ranks.own_samples(chosen[None])[0]
+        kept = self._ranks.shard_indices(chosen[None])[0]
         if len(kept) == 0:
             return
         padding = -len(kept) % _PAD_TO
@@ -82,25 +86,30 @@ class RolloutBonus:
         return obs[:, -self.bonus.setup.frame_shape[0] :]
 
     def _compute_keys(self) -> None:
-        obs, everyone = self._rollout.obs.all, list(range(self._num_envs))
+        obs = self._rollout.obs.all
+        everyone = list(range(self._num_envs))
 
         def keys(frames: Tensor, envs: list[int], starts: bool) -> Tensor:
             return checked(self.bonus.key(States(frames=frames, envs=envs, starts=starts)), len(envs), dtype=torch.long)
 
         current = keys(self._newest(obs[0]), everyone, True) if self._current is None else self._current
         for t, ended in enumerate(self._rollout.starts[1:].cpu()):
-            self._keys[0, t], current = current, keys(self._next_frames.all[t], everyone, False)
+            self._keys[0, t] = current
+            current = keys(self._next_frames.all[t], everyone, False)
             self._keys[1, t] = current
-            if envs := ended.nonzero()[:, 0].tolist():
+            envs = ended.nonzero()[:, 0].tolist()
+            if envs:
                 current[envs] = keys(self._newest(obs[t + 1, envs]), envs, True)
         self._current = current
 
     def _take(self, on_host: Tensor) -> Transitions:
         """The steps at flat indices t * B + b."""
-        rollout, keys, indices = self._rollout, self._keys.flatten(1), transfer.upload(on_host, self._device)
+        rollout = self._rollout
+        keys = self._keys.flatten(1)
+        indices = transfer.upload(on_host, self._device)
         return Transitions(
-            now=States(frames=lambda: self._newest(rollout.obs.take(indices)), keys=lambda: keys[0, on_host]),
-            next=States(frames=lambda: self._next_frames.take(indices), keys=lambda: keys[1, on_host]),
+            state=States(frames=lambda: self._newest(rollout.obs.take(indices)), keys=lambda: keys[0, on_host]),
+            next_state=States(frames=lambda: self._next_frames.take(indices), keys=lambda: keys[1, on_host]),
             actions=lambda: rollout.actions.flatten(0, 1)[indices],
             terminated=lambda: rollout.terminated.flatten()[indices],
             truncated=lambda: (rollout.starts[1:] & ~rollout.terminated).flatten()[indices],

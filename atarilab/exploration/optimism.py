@@ -46,7 +46,8 @@ def for_acting(config: ReplayBonusConfig, bonus: Bonus, states: States) -> Tenso
 
 def unstored(bonus: Bonus, obs: Tensor) -> States:
     """Observations [B, ...] from outside training, such as an evaluation's."""
-    frames, envs = obs[:, -bonus.setup.frame_shape[0] :], list(range(len(obs)))
+    frames = obs[:, -bonus.setup.frame_shape[0] :]
+    envs = list(range(len(obs)))
     fresh = States(frames=frames, envs=envs, starts=False)
     return States(frames=frames, keys=lambda: checked(bonus.key(fresh), len(obs), dtype=torch.long))
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from atarilab.exploration import tables
 from atarilab.exploration.bonus import Bonus, Setup, States, Transitions
+from atarilab.kernels.dense import Linear
 from atarilab.learning import encoders, layers, normalisers
-from atarilab.learning.dense import Linear
 
 _SLOPE = 0.2
 
@@ -21,7 +21,8 @@ class Rnd(Bonus):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        config, width = setup.config, setup.config.bonus_features
+        config = setup.config
+        width = setup.config.bonus_features
         outputs = width * (setup.num_actions if setup.per_action else 1)
 
         def network(hidden_layers: int) -> encoders.Network:
@@ -32,8 +33,11 @@ class Rnd(Bonus):
             last = Linear(width if hidden_layers else convs.num_features, outputs)
             return layers.orthogonal(encoders.Network(convs, *dense, last))
 
-        self.target, self.predictor = network(0).requires_grad_(False), network(2)
-        self.whitener = normalisers.Whitener(setup.frame_shape, config.whiten_clip) if config.whiten_bonus else None
+        self.target = network(0).requires_grad_(False)
+        self.predictor = network(2)
+        self.obs_normaliser = (
+            normalisers.ObsNormaliser(setup.frame_shape, config.whiten_clip) if config.whiten_bonus else None
+        )
 
     def reward(self, steps: Transitions) -> Tensor:
         return self._error(steps, self.precompute(steps))
@@ -50,8 +54,8 @@ class Rnd(Bonus):
     def _outputs(self, network: nn.Module, steps: Transitions) -> Tensor:
         """[B, F]"""
         if not self.setup.per_action:
-            return network(steps.next.frames, self.whitener)
-        outputs = network(steps.now.frames, self.whitener).unflatten(1, (self.setup.num_actions, -1))
+            return network(steps.next_state.frames, self.obs_normaliser)
+        outputs = network(steps.state.frames, self.obs_normaliser).unflatten(1, (self.setup.num_actions, -1))
         return outputs.take_along_dim(steps.actions[:, None, None], 1)[:, 0]
 
 
@@ -75,8 +79,10 @@ class NovelD(Rnd):
         return torch.tensor(firsts).long()
 
     def reward(self, steps: Transitions) -> Tensor:
-        rise = self._novelty(steps.next.frames) - self.setup.config.noveld_alpha * self._novelty(steps.now.frames)
-        return rise.clamp(min=0) * steps.next.keys.to(rise.device)
+        rise = self._novelty(steps.next_state.frames) - self.setup.config.noveld_alpha * self._novelty(
+            steps.state.frames
+        )
+        return rise.clamp(min=0) * steps.next_state.keys.to(rise.device)
 
     def _novelty(self, frames: Tensor) -> Tensor:
-        return (self.predictor(frames, self.whitener) - self.target(frames, self.whitener)).norm(dim=1)
+        return (self.predictor(frames, self.obs_normaliser) - self.target(frames, self.obs_normaliser)).norm(dim=1)

@@ -15,7 +15,8 @@ def epsilon_greedy(
     greedy: Callable[[], np.ndarray], shape: tuple[int, int], epsilon: float, random: np.random.Generator
 ) -> np.ndarray:
     """Actions [B] for `shape` (B, A), each uniform with chance `epsilon`. `greedy` is called only if one is not."""
-    explores, actions = random.random(shape[0]) < epsilon, random.integers(shape[1], size=shape[0])
+    explores = random.random(shape[0]) < epsilon
+    actions = random.integers(shape[1], size=shape[0])
     return actions if explores.all() else np.where(explores, actions, greedy())
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from atarilab.runs.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range, Settings, Switch
+from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range, Settings, Switch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,8 @@ class BloomFilter:
 
     def __init__(self, size: int) -> None:
         sizes = primes_below(size, _BLOOM_TABLES)
-        self._sizes, self._offsets = np.array(sizes, np.uint64), np.cumsum([0, *sizes[:-1]])
+        self._sizes = np.array(sizes, np.uint64)
+        self._offsets = np.cumsum([0, *sizes[:-1]])
         self._counts = np.zeros(sum(sizes), np.int32)
         self.distinct = 0
         """Pairs that had a count of 0 when they were added."""
@@ -53,7 +54,8 @@ class BloomFilter:
         return {"used": torch.tensor(used), "counts": torch.tensor(self._counts[used]), "distinct": self.distinct}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._counts[:], self.distinct = 0, state["distinct"]
+        self._counts[:] = 0
+        self.distinct = state["distinct"]
         self._counts[state["used"].numpy()] = state["counts"].numpy()
 
 

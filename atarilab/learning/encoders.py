@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
 from atarilab.errors import UsageError, note
-from atarilab.learning import patches
-from atarilab.learning.dense import Linear
-from atarilab.learning.normalisers import Whitener
+from atarilab.kernels import patches
+from atarilab.kernels.dense import Linear
+from atarilab.learning.normalisers import ObsNormaliser
 
 CONVOLUTIONS = {
     # (filters, kernel, stride) of each layer
@@ -38,16 +38,18 @@ class ConvEncoder(nn.Module):
             if min(height, width) < kernel:
                 raise UsageError(f"{shape[1]}x{shape[2]} frames are too small for any encoder. Raise --frame-size.")
             self.convs.append(nn.Conv2d(channels, filters, kernel, stride))
-            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            channels = filters
+            height = (height - kernel) // stride + 1
+            width = (width - kernel) // stride + 1
         self.num_features = channels * height * width
 
-    def forward(self, images: Tensor, whitener: Whitener | None = None) -> Tensor:
-        """[B, C, H, W] -> [B, num_features]. A `whitener` takes the place of the scaling."""
+    def forward(self, images: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
+        """[B, C, H, W] -> [B, num_features]. A `obs_normaliser` takes the place of the scaling."""
         convs = [conv for conv in self.convs if isinstance(conv, nn.Conv2d)]
-        shared = patches.convolve(images, convs, self._activate, whitener) if self._can_share(images) else None
+        shared = patches.convolve(images, convs, self._activate, obs_normaliser) if self._can_share(images) else None
         if shared is None:
-            x = (whitener(images) if whitener else images).contiguous(memory_format=torch.channels_last)
-            x = _first_convolution(x.to(convs[0].weight.dtype), convs[0], 1.0 if whitener else 1 / 255)
+            x = (obs_normaliser(images) if obs_normaliser else images).contiguous(memory_format=torch.channels_last)
+            x = _first_convolution(x.to(convs[0].weight.dtype), convs[0], 1.0 if obs_normaliser else 1 / 255)
             shared = self._activate(x), 1
         x, depth = shared
         for conv in convs[depth:]:
@@ -63,11 +65,13 @@ class ConvEncoder(nn.Module):
 
 
 def _first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
-    weight, stride = conv.weight * scale, conv.stride[0]
+    weight = conv.weight * scale
+    stride = conv.stride[0]
     if x.shape[1] == 1 and all(side % stride == 0 for side in (*x.shape[2:], conv.kernel_size[0])):
         # The weight gradient of a one-channel convolution is six times slower than that of this equal one.
         x = F.pixel_unshuffle(x, stride).contiguous(memory_format=torch.channels_last)
-        weight, stride = F.pixel_unshuffle(weight, stride), 1
+        weight = F.pixel_unshuffle(weight, stride)
+        stride = 1
     return F.conv2d(x, weight, conv.bias, stride)
 
 
@@ -92,9 +96,9 @@ class ImpalaEncoder(nn.Module):
         self.layers = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveMaxPool2d(6))
         self.num_features = 64 * 6 * 6
 
-    def forward(self, images: Tensor, whitener: Whitener | None = None) -> Tensor:
+    def forward(self, images: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
         """[B, C, H, W] -> [B, num_features]."""
-        x = (whitener(images) if whitener else images / 255).contiguous(memory_format=torch.channels_last)
+        x = (obs_normaliser(images) if obs_normaliser else images / 255).contiguous(memory_format=torch.channels_last)
         return self.layers(x).permute(0, 2, 3, 1).flatten(1)
 
 
@@ -103,12 +107,13 @@ class VectorEncoder(nn.Module):
 
     def __init__(self, size: int, slope: float = 0.0) -> None:
         super().__init__()
-        self.slope, self.num_features = slope, _VECTOR_FEATURES
+        self.slope = slope
+        self.num_features = _VECTOR_FEATURES
         self.linear = Linear(size, self.num_features)
 
-    def forward(self, vectors: Tensor, whitener: Whitener | None = None) -> Tensor:
+    def forward(self, vectors: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
         """[B, D] -> [B, num_features]."""
-        return F.leaky_relu(self.linear(whitener(vectors) if whitener else vectors), self.slope)
+        return F.leaky_relu(self.linear(obs_normaliser(vectors) if obs_normaliser else vectors), self.slope)
 
 
 Encoder = ConvEncoder | ImpalaEncoder | VectorEncoder
@@ -119,10 +124,11 @@ class Network(nn.Module):
 
     def __init__(self, encoder: Encoder, *rest: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.rest = encoder, nn.Sequential(*rest)
+        self.encoder = encoder
+        self.rest = nn.Sequential(*rest)
 
-    def forward(self, obs: Tensor, whitener: Whitener | None = None) -> Tensor:
-        return self.rest(self.encoder(obs, whitener))
+    def forward(self, obs: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
+        return self.rest(self.encoder(obs, obs_normaliser))
 
 
 def fitting(name: str, shape: Sequence[int]) -> str:

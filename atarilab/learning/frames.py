@@ -11,7 +11,8 @@ from torch import Tensor
 
 from atarilab.learning import transfer
 from atarilab.opencv import cv2
-from atarilab.runs import machine, store
+from atarilab.storage import store
+from atarilab.system import machine
 
 _BYTES_PER_CHUNK = 2**23
 
@@ -68,12 +69,14 @@ class Frames:
             for start in range(0, len(changed), 4 * workers):  # a few at a time, so that memory stays flat
                 some = changed[start : start + 4 * workers]
                 for chunk, data in zip(some, threads.map(compress, some), strict=True):
-                    self.saved[chunk.start], self._unsaved[chunk] = self.store.put(data), False
+                    self.saved[chunk.start] = self.store.put(data)
+                    self._unsaved[chunk] = False
         return dict(sorted(self.saved.items()))
 
     def unpack(self, saved: Mapping[int, str]) -> None:
         """Restores what `pack` gave."""
-        self.saved, self._unsaved[:] = dict(saved), False
+        self.saved = dict(saved)
+        self._unsaved[:] = False
         for first, name in saved.items():
             raw = bytearray(zstandard.decompress(self.store.get(name)))
             chunk = torch.frombuffer(raw, dtype=self._slots.dtype).view(-1, *self._slots.shape[1:])

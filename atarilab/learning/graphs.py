@@ -12,8 +12,10 @@ class Captured:
     """Calls `function`, whose tensor arguments must keep their shapes. Each call overwrites the previous results."""
 
     def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
-        self._function, self._calls = function, 0
-        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._function = function
+        self._calls = 0
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
         self._inputs: list[Tensor | None] = []
         self._outputs: dict[str, Tensor] = {}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from atarilab.worlds import shard
+from atarilab.environments import shard
 
 
 def _tensors(network: nn.Module, optimiser: torch.optim.Optimizer) -> list[Tensor]:

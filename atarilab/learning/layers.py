@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from atarilab.learning.dense import Linear, linear
+from atarilab.kernels.dense import Linear, linear
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -58,7 +58,8 @@ class GRU(nn.Module):
         The state is zeroed wherever `starts` says that an observation opens an episode.
         """
         size = self.state_size
-        gates_h, candidate_h = self.gates.weight[:, :size].T, self.candidate.weight[:, :size].T
+        gates_h = self.gates.weight[:, :size].T
+        candidate_h = self.candidate.weight[:, :size].T
         # The inputs' share of both products needs no recurrence, so it is taken for all steps at once.
         gates_x = linear(x, self.gates.weight[:, size:], self.gates.bias)
         candidate_x = linear(x, self.candidate.weight[:, size:], self.candidate.bias)
@@ -98,11 +99,13 @@ class LSTM(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
         self.state_size = 2 * size
-        self.input_gates, self.state_gates = Linear(inputs, 4 * size), Linear(size, 4 * size, bias=False)
+        self.input_gates = Linear(inputs, 4 * size)
+        self.state_gates = Linear(size, 4 * size, bias=False)
 
     def forward(self, x: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, B, inputs], state [B, 2 * size], starts [T, B] -> outputs [T, B, size] and the last state."""
-        (output, cell), outputs = state.chunk(2, dim=1), []
+        output, cell = state.chunk(2, dim=1)
+        outputs = []
         for gate_input, kept in zip(self.input_gates(x), ~starts.unsqueeze(-1), strict=True):
             write, forget, candidate, read = (gate_input + self.state_gates(output * kept)).chunk(4, dim=1)
             cell = forget.sigmoid() * cell * kept + write.sigmoid() * candidate.tanh()

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from atarilab.errors import UsageError
 
-_CPU_CHUNK, _CPU_RECURRENT_CHUNK, _GPU_CHUNK = 256, 1024, 8192
+_CPU_CHUNK = 256
+_CPU_RECURRENT_CHUNK = 1024
+_GPU_CHUNK = 8192
 
 
 def check(steps: int, num_envs: int, count: int, recurrent: bool) -> None:

@@ -30,15 +30,17 @@ class RunningMoments(nn.Module):
         assert batch.shape[1:] == self.mean.shape
         for rows in batch.split(_ROWS_AT_ONCE if self.mean.dim() else len(batch)):
             values = rows.to(torch.float64, copy=True)
-            mean, count = self.ranks.add_up(values.mean(0)) / self.ranks.count, len(rows) * self.ranks.count
-            squares = self.ranks.add_up(values.sub_(mean).square_().sum(0))
-            shift, total = mean - self.mean, self.count + count
+            mean = self.ranks.all_reduce(values.mean(0)) / self.ranks.world_size
+            count = len(rows) * self.ranks.world_size
+            squares = self.ranks.all_reduce(values.sub_(mean).square_().sum(0))
+            shift = mean - self.mean
+            total = self.count + count
             self.var.copy_((self.count * self.var + squares + shift**2 * self.count * count / total) / total)
             self.mean.add_(shift * count / total)
             self.count.copy_(total)
 
 
-class Whitener(RunningMoments):
+class ObsNormaliser(RunningMoments):
     """Standardises each pixel of a frame [C, H, W], or each entry of a vector, and clips it to +-clip."""
 
     def __init__(self, frame_shape: Sequence[int], clip: float) -> None:
@@ -75,7 +77,8 @@ class ReturnScaler(nn.Module):
 
     def __init__(self, num_envs: int, gamma: float, memory: int = 0) -> None:
         super().__init__()
-        self.gamma, self._memory = gamma, memory
+        self.gamma = gamma
+        self._memory = memory
         self.moments = RunningMoments()
         self.register_buffer("sums", torch.zeros(num_envs, dtype=torch.float64))
 

@@ -26,5 +26,6 @@ def ppo(new_log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: 
     log_ratio = new_log_probs - old_log_probs
     ratio = log_ratio.exp()
     loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
-    ratio, log_ratio = ratio.detach(), log_ratio.detach()
+    ratio = ratio.detach()
+    log_ratio = log_ratio.detach()
     return PpoTerms(loss, ratio - 1 - log_ratio, ((ratio - 1).abs() > clip).to(ratio.dtype))

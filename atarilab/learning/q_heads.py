@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from atarilab.kernels.dense import Linear
 from atarilab.learning import q_losses
-from atarilab.learning.dense import Linear
 from atarilab.learning.q_losses import Backup
 
 _COSINES = 64
@@ -51,17 +51,19 @@ class Scalar(nn.Module):
         """Reads outputs [B, A, N]."""
         return Estimate(outputs.mean(2), outputs, taus)
 
-    def fit(self, now: Estimate, actions: Tensor, future: Estimate, backup: Backup, huber: float) -> Fit:
-        """The loss of `now` for `actions`, against `future` backed up."""
-        errors = (self._targets(future, backup) - now.of(actions))[:, 0]
+    def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
+        """The loss of `estimate` for `actions`, against `next_estimate` backed up."""
+        errors = (self._targets(next_estimate, backup) - estimate.of(actions))[:, 0]
         return Fit(q_losses.huber(errors, huber), errors.detach().abs())
 
     def outcomes(self, estimate: Estimate, actions: Tensor) -> tuple[Tensor, Tensor] | None:
         """The return distribution of `actions`, to be shown: returns [B, N] and their weights."""
         return None
 
-    def _targets(self, future: Estimate, backup: Backup) -> Tensor:
-        return backup.reward[:, None] + backup.discount[:, None] * (backup.policy[..., None] * future.outputs).sum(1)
+    def _targets(self, next_estimate: Estimate, backup: Backup) -> Tensor:
+        return backup.reward[:, None] + backup.discount[:, None] * (
+            backup.policy[..., None] * next_estimate.outputs
+        ).sum(1)
 
 
 class Categorical(Scalar):
@@ -71,17 +73,19 @@ class Categorical(Scalar):
 
     def __init__(self, atoms: int, low: float, high: float) -> None:
         super().__init__()
-        self.size, self._low, self._high = atoms, low, high
+        self.size = atoms
+        self._low = low
+        self._high = high
         self.register_buffer("support", torch.linspace(low, high, atoms), persistent=False)
 
     def estimate(self, outputs: Tensor, taus: Tensor | None) -> Estimate:
         log_probs = outputs.log_softmax(2)
         return Estimate((log_probs.exp() * self.support).sum(2), log_probs)
 
-    def fit(self, now: Estimate, actions: Tensor, future: Estimate, backup: Backup, huber: float) -> Fit:
-        probs = (backup.policy[..., None] * future.outputs.exp()).sum(1)
+    def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
+        probs = (backup.policy[..., None] * next_estimate.outputs.exp()).sum(1)
         returns = backup.reward[:, None] + backup.discount[:, None] * self.support
-        loss = -(q_losses.project(returns, probs, self._low, self._high) * now.of(actions)).sum(1)
+        loss = -(q_losses.project(returns, probs, self._low, self._high) * estimate.of(actions)).sum(1)
         return Fit(loss, loss.detach())
 
     def outcomes(self, estimate: Estimate, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,10 +105,10 @@ class Quantiles(Scalar):
     def embed(self, features: Tensor) -> tuple[Tensor, Tensor]:
         return features[:, None], self.midpoints
 
-    def fit(self, now: Estimate, actions: Tensor, future: Estimate, backup: Backup, huber: float) -> Fit:
-        assert now.taus is not None
-        errors = self._targets(future, backup)[:, None, :] - now.of(actions)[:, :, None]  # [B, N, N']
-        return Fit(q_losses.quantile_huber(errors, now.taus, huber), errors.detach().abs().mean((1, 2)))
+    def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
+        assert estimate.taus is not None
+        errors = self._targets(next_estimate, backup)[:, None, :] - estimate.of(actions)[:, :, None]  # [B, N, N']
+        return Fit(q_losses.quantile_huber(errors, estimate.taus, huber), errors.detach().abs().mean((1, 2)))
 
     def outcomes(self, estimate: Estimate, actions: Tensor) -> tuple[Tensor, Tensor]:
         return (quantiles := estimate.of(actions)), torch.ones_like(quantiles)

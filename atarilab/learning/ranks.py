@@ -21,78 +21,87 @@ T = TypeVar("T")
 class Ranks:
     """This process's place among those of the run. Every rank must make the same calls in the same order."""
 
-    def __init__(self, index: int = 0, count: int = 1, host_group: Any = None) -> None:
-        self.index, self.count, self._host_group = index, count, host_group
-        self._seconds, self._since = 0.0, time.monotonic()
+    def __init__(self, rank: int = 0, world_size: int = 1, host_group: Any = None) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self._host_group = host_group
+        self._seconds = 0.0
+        self._since = time.monotonic()
 
-    def own(self, values: Any, dim: int = 0) -> Any:
+    def shard(self, values: Any, dim: int = 0) -> Any:
         """This rank's share of a list or tensor that has an entry for every environment along `dim`."""
-        share = slice(self.index, None, self.count)
+        share = slice(self.rank, None, self.world_size)
         return values[(*[slice(None)] * dim, share)] if dim else values[share]
 
-    def own_samples(self, indices: Tensor) -> Tensor:
+    def shard_indices(self, indices: Tensor) -> Tensor:
         """Sequences [L, M] of flat indices into the whole batch -> those of this rank, as indices into its own."""
-        return indices if self.count == 1 else indices[:, indices[0] % self.count == self.index] // self.count
+        return (
+            indices
+            if self.world_size == 1
+            else indices[:, indices[0] % self.world_size == self.rank] // self.world_size
+        )
 
-    def whole(self, share: Tensor, dim: int = 0) -> Tensor:
-        """The opposite of `own`."""
-        if self.count == 1:
+    def all_gather(self, share: Tensor, dim: int = 0) -> Tensor:
+        """The opposite of `shard`."""
+        if self.world_size == 1:
             return share
         sent = share.to(torch.uint8) if share.dtype == torch.bool else share.contiguous()
-        shares = [torch.empty_like(sent) for _ in range(self.count)]
+        shares = [torch.empty_like(sent) for _ in range(self.world_size)]
         with self._talking():
             distributed.all_gather(shares, sent, self._host_group if sent.is_cpu else None)
         return torch.stack(shares, dim + 1).flatten(dim, dim + 1).to(share.dtype)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces `tensor` by its sum over the ranks."""
-        if self.count > 1:
+        if self.world_size > 1:
             with self._talking():
                 distributed.all_reduce(tensor, group=self._host_group if tensor.is_cpu else None)
         return tensor
 
-    def add_up_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+    def all_reduce_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """In one message. A rank that had no sample for a network adds zeros."""
-        if self.count > 1:
+        if self.world_size > 1:
             gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
-            totals = self.add_up(torch.cat([gradient.flatten() for gradient in gradients]))
+            totals = self.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]))
             pieces = totals.split([gradient.numel() for gradient in gradients])
             for weight, gradient, piece in zip(parameters, gradients, pieces, strict=True):
                 weight.grad = gradient.copy_(piece.view(gradient.shape))
 
-    def add_up_figures(self, figures: Mapping[str, Any]) -> dict[str, Any]:
+    def all_reduce_metrics(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Sums by name."""
-        if self.count == 1:
-            return dict(figures)
-        each = self.gather({name: float(value) for name, value in figures.items()})
+        if self.world_size == 1:
+            return dict(metrics)
+        each = self.all_gather_object({name: float(value) for name, value in metrics.items()})
         names = dict.fromkeys(name for theirs in each for name in theirs)
         return {name: sum(theirs.get(name, 0.0) for theirs in each) for name in names}
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, which must pickle and be on the host."""
-        values = [value] * self.count
-        if self.count > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             with self._talking():
                 distributed.all_gather_object(values, value, self._host_group)
         return values
 
-    def first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         values = [value]
-        if self.count > 1:
+        if self.world_size > 1:
             with self._talking():
                 distributed.broadcast_object_list(values, 0, self._host_group)
         return values[0]
 
     def all(self, condition: bool) -> bool:
         """Whether `condition` holds on every rank."""
-        return bool(self.add_up(torch.tensor(int(condition))) == self.count)
+        return bool(self.all_reduce(torch.tensor(int(condition))) == self.world_size)
 
-    def take_figures(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """The share of the time since the last call that went on communicating, waiting for others included."""
         now = time.monotonic()
-        share, self._seconds, self._since = self._seconds / max(now - self._since, 1e-9), 0.0, now
-        return {"ranks/communication": share} if self.count > 1 else {}
+        share = self._seconds / max(now - self._since, 1e-9)
+        self._seconds = 0.0
+        self._since = now
+        return {"ranks/communication": share} if self.world_size > 1 else {}
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -102,7 +111,7 @@ class Ranks:
         except RuntimeError as error:
             cause = str(error).splitlines()[0][:200]
             raise RunError(
-                f"rank {self.index} lost another rank. The same command continues the run.\n{cause}"
+                f"rank {self.rank} lost another rank. The same command continues the run.\n{cause}"
             ) from None
         self._seconds += time.monotonic() - start
 
@@ -110,18 +119,19 @@ class Ranks:
 SOLO = Ranks()
 
 
-class SharedPool:
-    """The part of a checkpoint that holds the pools of all ranks as one."""
+class GatheredVectorEnv:
+    """The part of a checkpoint that holds the vector envs of all ranks as one."""
 
-    def __init__(self, pool: Any, ranks: Ranks) -> None:
-        self._pool, self._ranks = pool, ranks
+    def __init__(self, vector_env: Any, ranks: Ranks) -> None:
+        self._vector_env = vector_env
+        self._ranks = ranks
 
     def state_dict(self) -> dict[str, Any]:
-        each = self._ranks.gather(self._pool.state_dict())
+        each = self._ranks.all_gather_object(self._vector_env.state_dict())
         return {name: list(_interleave(state[name] for state in each)) for name in each[0]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._pool.load_state_dict({name: self._ranks.own(values) for name, values in state.items()})
+        self._vector_env.load_state_dict({name: self._ranks.shard(values) for name, values in state.items()})
 
 
 def _interleave(lists: Iterable[list[T]]) -> Iterator[T]:

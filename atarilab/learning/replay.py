@@ -3,7 +3,7 @@
 Each environment writes its own ring of slots. A slot holds the newest frame of one observation and what happened
 next. Stacks and n-step returns are put together when sampled. A time limit's true last frame takes a slot of its own.
 
-A slot can be drawn if its weight in the tree is above 0: from when its n-step window is complete until the oldest
+A slot can be sampled if its weight in the tree is above 0: from when its n-step window is complete until the oldest
 frame of its stack is overwritten. The bookkeeping is on the host; the frames can be on any device.
 """
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from atarilab.learning import transfer
 from atarilab.learning.frames import Frames
 from atarilab.learning.sum_tree import SumTree
-from atarilab.runs import store
+from atarilab.storage import store
 
 _GOES_ON, _TERMINAL, _TIME_LIMIT = range(3)
 _COLUMNS: dict[str, Any] = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
@@ -64,7 +64,7 @@ class Window(NamedTuple):
 
 
 class Replay:
-    """Keeps about the last `capacity` steps. Items are drawn in proportion to priority ** alpha; 0 is uniform.
+    """Keeps about the last `capacity` steps. Items are sampled in proportion to priority ** alpha; 0 is uniform.
 
     With `keep_last`, a terminal's last frame is kept as a time limit's is. With `outcomes`, batches have them.
     """
@@ -83,12 +83,18 @@ class Replay:
         outcomes: bool = False,
     ) -> None:
         assert capacity >= self.smallest(num_envs, stack, n_step)
-        self._length, self._stack, self._alpha = capacity // num_envs, stack, alpha
-        self._channels, self._window = frame_shape[0], np.arange(n_step)
-        self._gamma, self._keep_last, self._with_outcomes = gamma, keep_last, outcomes
+        self._length = capacity // num_envs
+        self._stack = stack
+        self._alpha = alpha
+        self._channels = frame_shape[0]
+        self._window = np.arange(n_step)
+        self._gamma = gamma
+        self._keep_last = keep_last
+        self._with_outcomes = outcomes
         self._powers = gamma ** np.arange(n_step + 1)
         size = self._length * num_envs
-        self._frames, self._tree = Frames(size, frame_shape, frames_device), SumTree(size)
+        self._frames = Frames(size, frame_shape, frames_device)
+        self._tree = SumTree(size)
         self._columns: dict[str, np.ndarray] = {name: np.zeros(size, dtype) for name, dtype in _COLUMNS.items()}
         self._written = np.zeros(num_envs, np.int64)
         self._firsts = np.arange(num_envs) * self._length
@@ -97,7 +103,7 @@ class Replay:
 
     @staticmethod
     def smallest(num_envs: int, stack: int, n_step: int) -> int:
-        """The least capacity at which every ring always holds something to draw."""
+        """The least capacity at which every ring always holds something to sample."""
         return num_envs * 2 * (stack + n_step + 1)
 
     @staticmethod
@@ -124,24 +130,28 @@ class Replay:
         keys: np.ndarray | None = None,
         final_keys: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Stores one step of every environment, given as in the pool's `Steps`, and returns their slots."""
+        """Stores one step of every environment, given as in the vector env's `Steps`, and returns their slots."""
         if not np.isfinite(rewards).all():
             raise FloatingPointError("the environment gave a reward that is not finite")
         self._read_priorities()
-        slots, ended = self.newest(), terminated | truncated
-        self._columns["actions"][slots], self._columns["rewards"][slots] = actions, rewards
+        slots = self.newest()
+        ended = terminated | truncated
+        self._columns["actions"][slots] = actions
+        self._columns["rewards"][slots] = rewards
         self._columns["endings"][slots] = np.where(terminated, _TERMINAL, truncated * _TIME_LIMIT)
-        ages, back = self._columns["ages"][slots], self._window
+        ages = self._columns["ages"][slots]
+        back = self._window
         completed = (back <= ages[:, None]) & (ended[:, None] | (back == back[-1]))
         self._tree.set(self._shift(slots[:, None], -back)[completed], self._top_weight)
         for slot in slots[ended] if self._with_outcomes else ():
             self._fill_outcomes(slot)
-        if (cut := ended if self._keep_last else truncated & ~terminated).any():
+        cut = ended if self._keep_last else truncated & ~terminated
+        if cut.any():
             self._push(cut, final_obs, ages + 1, final_keys)
         self._push(np.ones_like(ended), obs, np.where(ended, 0, ages + 1), keys)
         return slots
 
-    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+    def sample(self, count: int, random: np.random.Generator) -> np.ndarray:
         """The slots of one batch. With priorities, one comes from each of `count` equal slices of the total."""
         self._read_priorities()
         shares = random.random(count)
@@ -153,22 +163,24 @@ class Replay:
         endings = self._columns["endings"][window]
         ends = endings != _GOES_ON
         lengths = np.where(ends.any(1), ends.argmax(1) + 1, len(self._window))
-        terminal, inside = endings[np.arange(len(slots)), lengths - 1] == _TERMINAL, self._window < lengths[:, None]
+        terminal = endings[np.arange(len(slots)), lengths - 1] == _TERMINAL
+        inside = self._window < lengths[:, None]
         next_slots = self._shift(slots, lengths - terminal)  # nothing follows a terminal
         steps = np.where(inside, window, slots[:, None])
         return Window(steps, self._powers[:-1] * inside, self._powers[lengths] * ~terminal, next_slots)
 
     def batch(self, slots: np.ndarray, beta: float, device: torch.device) -> Batch:
         """The transitions that start at `slots`, with importance weights to the power `beta`."""
-        window, weights = self.window(slots), self._tree.weights[slots]
+        window = self.window(slots)
+        weights = self._tree.weights[slots]
         returns = (self._columns["rewards"][window.slots] * window.powers).sum(1)
-        figures = returns, window.discounts, (weights.min() / weights) ** beta, self._columns["outcomes"][slots]
+        metrics = returns, window.discounts, (weights.min() / weights) ** beta, self._columns["outcomes"][slots]
         newest = np.concatenate([slots, window.next_slots])
         back = np.arange(self._stack)[::-1]
         stacked = self._shift(newest[:, None], -back)
         stacked[back > self._columns["ages"][newest, None]] = self._frames.blank
         obs, next_obs = transfer.upload(self._frames.stacks(stacked), device).chunk(2)
-        actions, on_device = (transfer.upload(x, device) for x in (self.actions(slots), np.array(figures, np.float32)))
+        actions, on_device = (transfer.upload(x, device) for x in (self.actions(slots), np.array(metrics, np.float32)))
         outcomes = on_device[3] if self._with_outcomes else None
         return Batch(obs, actions, on_device[0], on_device[1], next_obs, on_device[2], outcomes)
 
@@ -201,7 +213,7 @@ class Replay:
         return self._columns["endings"][slots] == _TERMINAL, self._columns["endings"][slots] == _TIME_LIMIT
 
     def prioritise(self, slots: np.ndarray, priorities: Tensor) -> None:
-        """Sets the priorities of the batch drawn last. They are read when next needed, so a GPU is not waited for."""
+        """Sets the priorities of the batch sampled last. They are read when next needed, so a GPU is not waited for."""
         self._read_priorities()
         if self._alpha:
             self._unread = slots, priorities
@@ -227,9 +239,12 @@ class Replay:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._written[:], self._top_weight, self._unread = state["written"], state["top_weight"], None
+        self._written[:] = state["written"]
+        self._top_weight = state["top_weight"]
+        self._unread = None
         self._frames.unpack(state["frames"])
-        used, weights = self._used(), np.zeros(len(self._tree.weights))
+        used = self._used()
+        weights = np.zeros(len(self._tree.weights))
         for name, values in {**self._columns, "weights": weights}.items():
             values[used] = state["columns"][name].numpy()
         self._tree.set(np.arange(len(weights)), weights)
@@ -252,7 +267,8 @@ class Replay:
         slots = (self._firsts + self._written % self._length)[envs]
         self._written += envs
         self._frames.put(slots, obs[envs, -self._channels :])
-        self._columns["ages"][slots], self._columns["outcomes"][slots] = ages[envs], 0
+        self._columns["ages"][slots] = ages[envs]
+        self._columns["outcomes"][slots] = 0
         self._columns["keys"][slots] = 0 if keys is None else keys[envs]
         if self._written.max() + self._stack > self._length:
             self._tree.set(self._shift(slots[:, None], np.arange(self._stack)).reshape(-1), 0.0)
@@ -260,7 +276,8 @@ class Replay:
     def _read_priorities(self) -> None:
         if self._unread is None:
             return
-        (slots, on_device), self._unread = self._unread, None
+        slots, on_device = self._unread
+        self._unread = None
         priorities = on_device.cpu().numpy().astype(np.float64)
         if not np.isfinite(priorities).all():
             raise FloatingPointError("a priority is not finite")

@@ -37,7 +37,9 @@ class SumTree:
         It is never an index of weight 0, whatever the rounding.
         """
         assert self.total > 0
-        mass, nodes, rows = shares * self.total, np.zeros(len(shares), np.intp), np.arange(len(shares))
+        mass = shares * self.total
+        nodes = np.zeros(len(shares), np.intp)
+        rows = np.arange(len(shares))
         for level in self._levels:
             sums = level[nodes].cumsum(1)
             mass = np.minimum(mass, np.nextafter(sums[:, -1], 0))

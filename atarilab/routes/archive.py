@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atarilab.routes import paths
-from atarilab.routes.scout import Plan, Trip
+from atarilab.routes.cell_features import ACROSS, Bearing, Scenes
+from atarilab.routes.scout import Plan, Trajectory
 from atarilab.routes.settings import RouteConfig
-from atarilab.routes.sights import ACROSS, Bearing, Scenes
 
 _NO_SCENE = -1  # that of the start, whose screen a restore does not bring back
-_LONG_TRIP, _LONG_SHARE = 4, 1 / 16  # or a game that freezes for a tune could never be got past
+_LONG_FACTOR = 4
+_LONG_SHARE = 1 / 16  # or a game that freezes for a tune could never be got past
 _PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
-_AFTER_CELL, _AFTER_PLACE = 0.85, 0.5  # what a new cell leaves of idleness, and one where the player has never been
+_AFTER_CELL = 0.85
+_AFTER_PLACE = 0.5  # what a new cell leaves of idleness, and one where the player has never been
 
 
 _Key = tuple[int, int, int]  # of an area: points, scene and column
@@ -32,7 +34,11 @@ class _Cell:
     __slots__ = ("length", "path", "state", "visits", "x")
 
     def __init__(self, length: int, path: tuple[int, int], state: bytes, x: int | None, visits: int = 0) -> None:
-        self.length, self.path, self.state, self.x, self.visits = length, path, state, x, visits
+        self.length = length
+        self.path = path
+        self.state = state
+        self.x = x
+        self.visits = visits
 
 
 class _Origin(NamedTuple):
@@ -49,7 +55,7 @@ class _Area:
     def __init__(self) -> None:
         self.cells: dict[tuple[int, ...], _Cell] = {}
         self.idle = 0.0
-        """Steps spent from it, in whole trips, and cut by each new cell. A deadly place is cheap to try."""
+        """Steps spent from it, in whole trajectories, and cut by each new cell. A deadly place is cheap to try."""
         self.ends: list[int] = []
         """The leftmost and the rightmost cell's x."""
         self.stuck = [0.0, 0.0]
@@ -63,11 +69,14 @@ class _Area:
 
 
 class Archive:
-    """Plans trips from its cells, and takes in what they find. No way is kept that is longer than `longest`."""
+    """Plans trajectories from its cells, and takes in what they find. No way is kept that is longer than `longest`."""
 
     def __init__(self, config: RouteConfig, num_actions: int, start: bytes, longest: float) -> None:
-        self._config, self._num_actions, self._longest = config, num_actions, longest
-        self._scenes, self._paths = Scenes(), paths.Paths()
+        self._config = config
+        self._num_actions = num_actions
+        self._longest = longest
+        self._scenes = Scenes()
+        self._paths = paths.Paths()
         self._areas: dict[_Key, _Area] = collections.defaultdict(_Area)
         self._areas[0, _NO_SCENE, 0].cells[0, 0, 0, 0] = _Cell(0, paths.ROOT, start, None)
         self._places: collections.Counter[tuple[int, ...]] = collections.Counter()  # visits
@@ -84,7 +93,8 @@ class Archive:
         """Random actions from `count` cells. Up to half of them are at obstacles."""
         picks = self._at_obstacles(count // 2, random)
         picks += self._in_fruitful_areas(count - len(picks), random)
-        plans, self._origins = [], []
+        plans = []
+        self._origins = []
         for key, spot, side in picks:
             cell = self._areas[key].cells[spot]
             cell.visits += 1
@@ -97,22 +107,26 @@ class Archive:
         areas = {key: area for key, area in self._areas.items() if area.ends and len(area.cells) >= _LEAST_CELLS}
         if not areas:
             return []
-        keys, ends = list(areas), np.array([area.ends for area in areas.values()])
+        keys = list(areas)
+        ends = np.array([area.ends for area in areas.values()])
         gaps = abs(ends - [ends.min(), ends.max()])
         ranks = np.unique([-points for points, _, _ in keys], return_inverse=True)[1][:, None]
         stuck = np.array([area.stuck for area in areas.values()])
         weights = (gaps * (gaps * self.grain > _SIDE) / ((1 + ranks) * (16 + stuck) ** 2)).ravel()
         picks = []
         for index in random.choice(len(weights), count, p=weights / weights.sum()).tolist() if weights.any() else ():
-            key, side = keys[index // 2], index % 2
+            key = keys[index // 2]
+            side = index % 2
             near = [spot for spot in areas[key].cells if abs(spot[2] - ends.flat[index]) * self.grain <= _SIDE]
             picks.append((key, near[random.integers(len(near))], side))
         return picks
 
     def _in_fruitful_areas(self, count: int, random: np.random.Generator) -> list[_Pick]:
         """Areas that still give new cells, the more so with many points or on a new screen, and there a rare cell."""
-        keys, picks = list(self._areas), list[_Pick]()
-        points, scenes, _ = (table := np.array(keys)).T
+        keys = list(self._areas)
+        picks = list[_Pick]()
+        table = np.array(keys)
+        points, scenes, _ = table.T
         idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
         ranks = np.unique(-points, return_inverse=True)[1]
         screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1].ravel()
@@ -121,7 +135,8 @@ class Archive:
         weights[scenes == _NO_SCENE] = len(keys) == 1
         for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
             if times:
-                cells, spots = self._areas[key].cells, list(self._areas[key].cells)
+                cells = self._areas[key].cells
+                spots = list(self._areas[key].cells)
                 visits = np.array([(cells[spot].visits, self._places[_place(key, spot)]) for spot in spots])
                 rarity = ((1 + visits) ** [-1.25, -0.5]).prod(1)
                 picks += [(key, spots[i], None) for i in random.choice(len(spots), times, p=rarity / rarity.sum())]
@@ -129,27 +144,31 @@ class Archive:
 
     def _actions(self, random: np.random.Generator) -> bytes:
         pause = random.integers(paths.LONGEST_PAUSE + 1) if random.random() < _PAUSE_SHARE else 0
-        steps = self._config.trip_steps * (_LONG_TRIP if random.random() < _LONG_SHARE else 1)
+        steps = self._config.trip_steps * (_LONG_FACTOR if random.random() < _LONG_SHARE else 1)
         return bytes(int(pause)) + paths.random_actions(random, steps, self._num_actions, self._config.keep_action)
 
-    def absorb(self, plans: Sequence[Plan], trips: Sequence[Trip]) -> None:
+    def absorb(self, plans: Sequence[Plan], trajectories: Sequence[Trajectory]) -> None:
         """Takes the outcome of the last `plan`."""
-        for (length, path, key, spot, side), plan, trip in zip(self._origins, plans, trips, strict=True):
+        for (length, path, key, spot, side), plan, trajectory in zip(self._origins, plans, trajectories, strict=True):
             if side is None:
-                self._areas[key].idle += trip.steps / self._config.trip_steps
+                self._areas[key].idle += trajectory.steps / self._config.trip_steps
             else:
-                self._areas[key].stuck[side] += trip.steps / self._config.trip_steps
-            scene, branch = key[1], None
-            for steps, sight, state, (column, x) in trip.finds:
+                self._areas[key].stuck[side] += trajectory.steps / self._config.trip_steps
+            scene = key[1]
+            branch = None
+            for steps, features, state, (column, x) in trajectory.finds:
                 if length + steps > self._longest:
                     break
-                before, spot = spot, sight.spot(self.grain)
+                before = spot
+                spot = features.spot(self.grain)
                 walked = (abs(spot[2] - before[2]) + abs(spot[3] - before[3])) * self.grain <= ACROSS
-                scene = self._scenes.number(sight.scene, scene if walked and scene != _NO_SCENE else None)
-                area, place = self._areas[key := (sight.points, scene, column)], _place(key, spot)
-                if (cell := area.cells.get(spot)) is None:
+                scene = self._scenes.number(features.scene, scene if walked and scene != _NO_SCENE else None)
+                area = self._areas[key := (features.points, scene, column)]
+                place = _place(key, spot)
+                cell = area.cells.get(spot)
+                if cell is None:
                     area.idle *= _AFTER_CELL if self._places[place] else _AFTER_PLACE
-                    if sight.has_position:
+                    if features.has_position:
                         area.stretch(spot[2])
                 if cell is None or length + steps < cell.length:
                     branch = self._paths.branch(path, plan.actions) if branch is None else branch
@@ -157,8 +176,8 @@ class Archive:
                     cell = area.cells[spot] = _Cell(length + steps, (branch, steps), state, x, visits)
                 cell.visits += 1
                 self._places[place] += 1
-                if sight.room is not None:
-                    self._rooms.add(sight.room)
+                if features.room is not None:
+                    self._rooms.add(features.room)
 
     def best(self) -> bytes:
         """The shortest way to the most points or, with none, the way to the cell that is furthest from the start."""
@@ -166,11 +185,11 @@ class Archive:
         cells = [cell for key, area in self._areas.items() if key[0] == top for cell in area.cells.values()]
         return self._paths.actions((min if top else max)(cells, key=lambda cell: cell.length).path)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """For the logs."""
         cells = sum(len(area.cells) for area in self._areas.values())
-        figures = {"search/points": self.points, "search/cells": cells, "search/scenes": len(self._scenes)}
-        return {**figures, **({"search/rooms": len(self._rooms)} if self._rooms else {})}
+        metrics = {"search/points": self.points, "search/cells": cells, "search/scenes": len(self._scenes)}
+        return {**metrics, **({"search/rooms": len(self._rooms)} if self._rooms else {})}
 
     def state_dict(self) -> dict[str, Any]:
         areas = [
@@ -188,8 +207,11 @@ class Archive:
         self._areas.clear()
         for key, (idle, ends, stuck), cells in state["areas"]:
             area = self._areas[key]
-            area.idle, area.ends, area.stuck = idle, list(ends), list(stuck)
+            area.idle = idle
+            area.ends = list(ends)
+            area.stuck = list(stuck)
             area.cells = {spot: _Cell(*rest) for spot, *rest in cells}
-        self._places, self._rooms = collections.Counter(state["places"]), set(state["rooms"])
+        self._places = collections.Counter(state["places"])
+        self._rooms = set(state["rooms"])
         self._scenes.load_state_dict(state["scenes"])
         self._paths.load_state_dict(state["paths"])

@@ -41,7 +41,8 @@ class _Blobs:
         kinds = cv2.LUT(screen, table)
         count, labels = cv2.connectedComponents(cv2.dilate(kinds, _GAP))
         self.places = np.flatnonzero(kinds.ravel() > 0)
-        self.labels, self._width = labels.ravel()[self.places], screen.shape[1]
+        self.labels = labels.ravel()[self.places]
+        self._width = screen.shape[1]
         pairs = self.labels * len(shades) + kinds.ravel()[self.places] - 1
         self.counts = np.bincount(pairs, minlength=count * len(shades)).reshape(count, -1)
         """[blobs, shades]"""
@@ -55,7 +56,8 @@ def _moved_shades(screen: np.ndarray, changed: np.ndarray) -> list[int]:
     """The shades of the small patches of which at least half has changed."""
     found = []
     for shade in np.unique(screen[changed]).tolist():
-        if (mask := screen == shade).mean() < _BACKGROUND_SHARE:
+        mask = screen == shade
+        if mask.mean() < _BACKGROUND_SHARE:
             count, labels = cv2.connectedComponents(mask.view(np.uint8))
             sizes, moved = (np.bincount(labels[where], minlength=count)[1:] for where in (mask, mask & changed))
             if ((sizes <= _LARGEST_SPRITE) & (2 * moved >= sizes)).any():
@@ -74,7 +76,8 @@ def recognise(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Avatar:
     for screen, changed in trials:
         blobs = _Blobs(screen, shades)
         moved = np.bincount(blobs.labels[changed.ravel()[blobs.places]], minlength=len(blobs.counts))
-        if (sprites := moved * (blobs.counts.max(1) <= _LARGEST_SPRITE)).any():
+        sprites = moved * (blobs.counts.max(1) <= _LARGEST_SPRITE)
+        if sprites.any():
             looks.append(blobs.counts[sprites.argmax()])
     usual = np.ceil(np.median(looks, 0)).astype(int).tolist() if looks else [0] * len(shades)
     return Avatar(tuple(itertools.compress(shades, usual)), tuple(filter(None, usual)))

@@ -19,14 +19,16 @@ class Curriculum:
     """Keeps each stage's rate of failure, and states to start it in."""
 
     def __init__(self, actions: bytes, steps: Sequence[Step], own_share: float) -> None:
-        self.course, self._own_share = Course([step.sight for step in steps]), own_share
+        self.course = Course([step.features for step in steps])
+        self._own_share = own_share
         indices = [0, *self.course.indices[STAGE:-1:STAGE]]
         self._routes = [
-            Start.of(STAGE * stage, steps[i].sight.points, steps[i].state, actions[i], steps[i].obs)
+            Start.of(STAGE * stage, steps[i].features.points, steps[i].state, actions[i], steps[i].obs)
             for stage, i in enumerate(indices)
         ]
         self._own: list[list[Start]] = [[] for _ in indices]
-        self._failures, self._tries = np.ones(len(indices)), np.full(len(indices), 2.0)
+        self._failures = np.ones(len(indices))
+        self._tries = np.full(len(indices), 2.0)
 
     @property
     def failure_rates(self) -> np.ndarray:
@@ -60,7 +62,7 @@ class Curriculum:
             own = self._own[start.progress // STAGE]
             own[:] = [*own[1 - _KEPT :], start]
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """For the logs."""
         rates = self.failure_rates
         return {
@@ -75,4 +77,5 @@ class Curriculum:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._own = [[Start(*start) for start in starts] for starts in state["own"]]
-        self._failures[:], self._tries[:] = state["failures"], state["tries"]
+        self._failures[:] = state["failures"]
+        self._tries[:] = state["tries"]

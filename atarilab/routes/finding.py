@@ -6,22 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, note, say
 from atarilab.routes import course, scout
 from atarilab.routes.archive import Archive
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
-from atarilab.worlds.pool import Pool
 
-_TRIPS_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
+_TRAJECTORIES_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
 _HOPELESS_AFTER = 2000  # steps in which every trip ended at once
 
 
 class Finder:
-    """Plans each round of trips, which the pool's environments make. `game` is its own, and has just been reset."""
+    """Plans each round of trajectories, which the vector env plays. `game` is its own, and has just been reset."""
 
-    def __init__(self, config: RouteConfig, game: Any, pool: Pool, random: np.random.Generator) -> None:
-        self._config, self._game, self._pool, self._random = config, game, pool, random
+    def __init__(self, config: RouteConfig, game: Any, vector_env: VectorEnv, random: np.random.Generator) -> None:
+        self._config = config
+        self._game = game
+        self._vector_env = vector_env
+        self._random = random
         kit, self._uncounted = scout.equip(game, config.cells == "ram", random)
         self._equip(kit)
         self._phase: Archive | Shortener | None = self._new_archive()
@@ -38,33 +41,36 @@ class Finder:
     def play_round(self) -> int:
         """Returns the steps that it took."""
         assert self._phase is not None
-        phase, spent, self._uncounted = self._phase, self._uncounted, 0
+        phase = self._phase
+        spent = self._uncounted
+        self._uncounted = 0
         if spent and not (self._scout.kit.ram or self._scout.kit.shades):
             note("no player was recognised on the screen, so cells are coarse pictures. They are harder to follow.")
-        plans = phase.plan(_TRIPS_EACH * (count := self._pool.num_envs), self._random)
-        shares = self._pool.call("travel", [(plans[first::count], phase.grain) for first in range(count)])
-        trips = [shares[index % count][index // count] for index in range(len(plans))]
-        phase.absorb(plans, trips)
-        spent += sum(trip.steps for trip in trips)
+        count = self._vector_env.num_envs
+        plans = phase.plan(_TRAJECTORIES_EACH * count, self._random)
+        shares = self._vector_env.call("travel", [(plans[first::count], phase.grain) for first in range(count)])
+        trajectories = [shares[index % count][index // count] for index in range(len(plans))]
+        phase.absorb(plans, trajectories)
+        spent += sum(trajectory.steps for trajectory in trajectories)
         if isinstance(phase, Archive):
             self._searched += spent
             ended = self._searched >= self._config.search_steps or 0 < self._config.enough_points <= phase.points
-            ended |= self._searched > _HOPELESS_AFTER and phase.figures()["search/cells"] == 1
+            ended |= self._searched > _HOPELESS_AFTER and phase.metrics()["search/cells"] == 1
         else:
             ended = phase.done
         return spent + (self._take_route(phase) if ended else 0)
 
-    def figures(self) -> dict[str, float]:
-        """For the logs. The archive's last figures stay in them."""
-        return self._found | (self._phase.figures() if self._phase else {})
+    def metrics(self) -> dict[str, float]:
+        """For the logs. The archive's last metrics stay in them."""
+        return self._found | (self._phase.metrics() if self._phase else {})
 
     def summary(self) -> str:
         """For the progress bar."""
-        figures = self.figures()
-        rooms = f", {figures['search/rooms']} rooms" if "search/rooms" in figures else ""
+        metrics = self.metrics()
+        rooms = f", {metrics['search/rooms']} rooms" if "search/rooms" in metrics else ""
         if isinstance(self._phase, Shortener):
-            return f"shortening the route: {figures['route/swept']:.0%}"
-        return f"searching: {figures['search/points']:,} points{rooms}"
+            return f"shortening the route: {metrics['route/swept']:.0%}"
+        return f"searching: {metrics['search/points']:,} points{rooms}"
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -79,7 +85,8 @@ class Finder:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._equip(scout.Kit(*state["kit"]))
         self._uncounted, self._searched = state["counts"]
-        self._random.bit_generator.state, self._found = state["random"], dict(state["found"])
+        self._random.bit_generator.state = state["random"]
+        self._found = dict(state["found"])
         if state["actions"]:
             self._follow(bytes.fromhex(state["actions"]), shorten=state["phase"] is not None)
         else:
@@ -88,24 +95,26 @@ class Finder:
             self._phase.load_state_dict(state["phase"])
 
     def _equip(self, kit: scout.Kit) -> None:
-        self._scout, self._found = scout.Scout(self._game, kit), dict[str, float]()
-        self._pool.call("equip", [(kit,)] * self._pool.num_envs)
+        self._scout = scout.Scout(self._game, kit)
+        self._found = dict[str, float]()
+        self._vector_env.call("equip", [(kit,)] * self._vector_env.num_envs)
 
     def _new_archive(self) -> Archive:
         longest = self._game.config.max_episode_steps or math.inf
-        return Archive(self._config, self._pool.num_actions, self._scout.start, longest)
+        return Archive(self._config, self._vector_env.num_actions, self._scout.start, longest)
 
     def _take_route(self, phase: Archive | Shortener) -> int:
-        if len(actions := phase.best()) < 2:
+        actions = phase.best()
+        if len(actions) < 2:
             raise RunError(
                 "the search found no way on from the start that loses neither points nor a life. Use train_rnd.py for "
                 "such a game or, if it starts with a long pause, start again with more --trip-steps."
             )
         self._follow(actions, shorten=isinstance(phase, Archive) and self._config.shorten_steps > 0)
-        if len(self.steps) != len(actions) or (points := self.steps[-1].sight.points) < phase.points:
+        if len(self.steps) != len(actions) or (points := self.steps[-1].features.points) < phase.points:
             raise RunError("the route does not replay: this game's saved states leave something out. Try another.")
         if isinstance(phase, Archive):
-            self._found = phase.figures()
+            self._found = phase.metrics()
             if not points:
                 note("the search found no points, so the route leads as far from the start as it got.")
         elif not phase.reached_end:
@@ -116,6 +125,8 @@ class Finder:
         return len(actions)
 
     def _follow(self, actions: bytes, shorten: bool) -> None:
-        self.actions, self.steps, self._phase = actions, course.replay(self._scout, actions), None
+        self.actions = actions
+        self.steps = course.replay(self._scout, actions)
+        self._phase = None
         if shorten and len(self.steps) == len(actions):
-            self._phase = Shortener(self._config, self._pool.num_actions, actions, self.steps)
+            self._phase = Shortener(self._config, self._vector_env.num_actions, actions, self.steps)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 LONGEST_PAUSE = 32
-"""Steps that a trip may wait for a timed obstacle: two seconds."""
+"""Steps that a trajectory may wait for a timed obstacle: two seconds."""
 ROOT = (-1, 0)
 """The path of no actions."""
 
@@ -30,7 +30,8 @@ class Paths:
 
     def actions(self, path: tuple[int, int]) -> bytes:
         """From the root."""
-        (branch, count), pieces = path, []
+        branch, count = path
+        pieces = []
         while branch >= 0:
             branch, before, actions = self._branches[branch]
             pieces.append(actions[:count])

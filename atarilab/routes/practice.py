@@ -1,4 +1,4 @@
-"""The environment of both phases. It makes the search's trips, and then has the policy attempt parts of the route."""
+"""The environment of both phases. It plays the search's trajectories, and then the policy's attempts at the route."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
+from atarilab.routes.cell_features import Bearing, CellFeatures
 from atarilab.routes.course import Course
-from atarilab.routes.scout import Kit, Plan, Scout, Trip
+from atarilab.routes.scout import Kit, Plan, Scout, Trajectory
 from atarilab.routes.settings import RouteConfig
-from atarilab.routes.sights import Bearing, Sight
 
 STAGE = 8
 """Waypoints in a stage, which is the unit of starts and of failures."""
@@ -66,9 +66,13 @@ class Practice:
     _course: Course
 
     def __init__(self, make_game: Callable[[], Any], config: RouteConfig, clip: bool) -> None:
-        self._game, self._config, self._clip = make_game(), config, clip
-        self.observation_space, self.action_space = self._game.observation_space, self._game.action_space
-        self.action_names, self.close = self._game.action_names, self._game.close
+        self._game = make_game()
+        self._config = config
+        self._clip = clip
+        self.observation_space = self._game.observation_space
+        self.action_space = self._game.action_space
+        self.action_names = self._game.action_names
+        self.close = self._game.close
         self._attempt = _Attempt(0, 0, 0, 0)
         self._starts: list[Start] = []
         self._outcomes: list[Outcome] = []
@@ -79,7 +83,7 @@ class Practice:
         """Comes before all else."""
         self._scout = Scout(self._game, kit)
 
-    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trip]:
+    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trajectory]:
         """As `Scout.travel`."""
         return self._scout.travel(plans, grain)
 
@@ -93,7 +97,9 @@ class Practice:
 
     def report(self) -> tuple[list[Outcome], list[Start]]:
         """The attempts that ended since the last call, and states on their way that proved safe."""
-        report, self._outcomes, self._reached = (self._outcomes, self._reached), [], []
+        report = (self._outcomes, self._reached)
+        self._outcomes = []
+        self._reached = []
         return report
 
     def reset(self, *, seed: int | None = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -103,12 +109,15 @@ class Practice:
             if not self._starts:
                 return obs, {}
         if self._obs_to_go_on_from is not None:
-            obs, self._obs_to_go_on_from, before = self._obs_to_go_on_from, None, self._attempt
+            obs = self._obs_to_go_on_from
+            self._obs_to_go_on_from = None
+            before = self._attempt
             progress = before.progress
             self._attempt = _Attempt(progress, progress, before.points, before.lives, before.bearing, recovering=True)
             self._attempt.position = before.position
             return obs, {}
-        self._starts.append(start := self._starts.pop(0))
+        start = self._starts.pop(0)
+        self._starts.append(start)
         obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape).copy()
         self._scout.restore(start.emulator, start.last_action, obs)
         column, x = self._course.bearings[start.progress]
@@ -117,10 +126,15 @@ class Practice:
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """The attempt fails at a lost life or when patience runs out, and succeeds at the route's end."""
-        config, game, attempt = self._config, self._game, self._attempt
+        config = self._config
+        game = self._game
+        attempt = self._attempt
         points = game.play(action, game.config.sticky_prob)
-        obs, lives, over = game.observe(), game.ale.lives(), game.ale.game_over()
-        died, attempt.lives = lives < attempt.lives or over, lives
+        obs = game.observe()
+        lives = game.ale.lives()
+        over = game.ale.game_over()
+        died = lives < attempt.lives or over
+        attempt.lives = lives
         attempt.points += max(int(points), 0)
         attempt.steps += 1
         earned = -sum(attempt.earned) if died else self._move(self._scout.see(attempt.points), int(action), obs)
@@ -136,17 +150,24 @@ class Practice:
         paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points)
         return obs, config.progress_reward * earned + paid, terminated, truncated, {}
 
-    def _move(self, sight: Sight, action: int, obs: np.ndarray) -> int:
+    def _move(self, features: CellFeatures, action: int, obs: np.ndarray) -> int:
         """Returns the waypoints passed."""
         attempt = self._attempt
-        (x, y), attempt.position = attempt.position or (sight.x, sight.y), (sight.x, sight.y)
-        reborn = attempt.recovering and abs(sight.x - x) + abs(sight.y - y) > _LEAP and not any(attempt.earned)
+        x, y = attempt.position or (features.x, features.y)
+        attempt.position = (features.x, features.y)
+        reborn = attempt.recovering and abs(features.x - x) + abs(features.y - y) > _LEAP and not any(attempt.earned)
         column, last_x = attempt.bearing
-        column, last_x = Bearing(column, None if reborn else last_x).after(sight)
-        attempt.lost, attempt.bearing, sight = attempt.lost or reborn, (column, last_x), sight._replace(column=column)
-        if attempt.lost and (back_at := self._course.locate(sight, range(attempt.progress + 1))) is not None:
-            attempt.progress, attempt.idle, attempt.unproven, attempt.lost = back_at, 0, [], False
-        before, attempt.progress = attempt.progress, self._course.advance(attempt.progress, sight)
+        column, last_x = Bearing(column, None if reborn else last_x).after(features)
+        attempt.lost = attempt.lost or reborn
+        attempt.bearing = (column, last_x)
+        features = features._replace(column=column)
+        if attempt.lost and (back_at := self._course.locate(features, range(attempt.progress + 1))) is not None:
+            attempt.progress = back_at
+            attempt.idle = 0
+            attempt.unproven = []
+            attempt.lost = False
+        before = attempt.progress
+        attempt.progress = self._course.advance(attempt.progress, features)
         attempt.idle = 0 if attempt.progress > before else attempt.idle + 1
         if attempt.progress // STAGE > before // STAGE:
             attempt.unproven.append(tuple(Start.of(attempt.progress, attempt.points, self._scout.save(), action, obs)))
@@ -156,9 +177,11 @@ class Practice:
 
     def state_dict(self) -> dict[str, Any]:
         """Taken after a `report`."""
-        attempt, starts = dataclasses.asdict(self._attempt), [tuple(start) for start in self._starts]
+        attempt = dataclasses.asdict(self._attempt)
+        starts = [tuple(start) for start in self._starts]
         return {"game": self._game.state_dict(), "attempt": attempt, "starts": starts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._game.load_state_dict(state["game"])
-        self._attempt, self._starts = _Attempt(**state["attempt"]), [Start(*start) for start in state["starts"]]
+        self._attempt = _Attempt(**state["attempt"])
+        self._starts = [Start(*start) for start in state["starts"]]

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from atarilab.routes import avatar, sights
-from atarilab.routes.sights import Bearing, Sight
+from atarilab.routes import avatar, cell_features
+from atarilab.routes.cell_features import Bearing, CellFeatures
 
 SURVIVAL = 8
 """A state counts only if the player outlived it by this many steps. One in mid-fall would be a trap."""
-_PROBES, _STEPS_BETWEEN_PROBES, _PROBE_STEPS = 40, 8, 3
+_PROBES = 40
+_STEPS_BETWEEN_PROBES = 8
+_PROBE_STEPS = 3
 
 
 class Kit(NamedTuple):
@@ -25,7 +27,7 @@ class Kit(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A trip to make."""
+    """A trajectory to make."""
 
     state: bytes
     points: int
@@ -34,15 +36,15 @@ class Plan(NamedTuple):
 
 
 class Find(NamedTuple):
-    """A state on a trip, after `steps` of its actions."""
+    """A state on a trajectory, after `steps` of its actions."""
 
     steps: int
-    sight: Sight
+    features: CellFeatures
     state: bytes
     bearing: Bearing
 
 
-class Trip(NamedTuple):
+class Trajectory(NamedTuple):
     """How a plan went."""
 
     steps: int
@@ -51,7 +53,8 @@ class Trip(NamedTuple):
 
 def equip(game: Any, ram: bool, random: np.random.Generator) -> tuple[Kit, int]:
     """The kit for a game that has just been reset, and the steps spent on learning what its player looks like."""
-    start, pairs = game.save_emulator(), []
+    start = game.save_emulator()
+    pairs = []
 
     def hold(action: int, steps: int) -> np.ndarray:
         for _ in range(steps):
@@ -60,7 +63,8 @@ def equip(game: Any, ram: bool, random: np.random.Generator) -> tuple[Kit, int]:
 
     for walk, *two in random.integers(game.action_space.n, size=(0 if ram else _PROBES, 3)).tolist():
         hold(walk, _STEPS_BETWEEN_PROBES)
-        state, screens = start if game.ale.game_over() else game.save_emulator(), []
+        state = start if game.ale.game_over() else game.save_emulator()
+        screens = []
         for action in two:
             game.restore(state)
             screens.append(hold(action, _PROBE_STEPS))
@@ -72,16 +76,22 @@ class Scout:
     """One game, with its kit."""
 
     def __init__(self, game: Any, kit: Kit) -> None:
-        self.game, self.kit, self._avatar = game, kit, avatar.Avatar(kit.shades, kit.pixels)
+        self.game = game
+        self.kit = kit
+        self._avatar = avatar.Avatar(kit.shades, kit.pixels)
         against = zstandard.ZstdCompressionDict(kit.start, zstandard.DICT_TYPE_RAWCONTENT)
         self._packer = zstandard.ZstdCompressor(dict_data=against)
         self._unpacker = zstandard.ZstdDecompressor(dict_data=against)
         self._bearing = Bearing()
         self.start = self._packer.compress(kit.start)
 
-    def see(self, points: int) -> Sight:
+    def see(self, points: int) -> CellFeatures:
         """The state that the last step led to."""
-        return sights.see_ram(self.game, points) if self.kit.ram else sights.see_screen(self.game, points, self._avatar)
+        return (
+            cell_features.see_ram(self.game, points)
+            if self.kit.ram
+            else cell_features.see_screen(self.game, points, self._avatar)
+        )
 
     def save(self) -> bytes:
         """The emulator, compressed."""
@@ -91,29 +101,33 @@ class Scout:
         """Takes what `save` gave, and then the other arguments of the game's `restore`."""
         self.game.restore(self._unpacker.decompress(state), *rest)
 
-    def walk(self, plan: Plan) -> Iterator[Sight]:
+    def walk(self, plan: Plan) -> Iterator[CellFeatures]:
         """What each step leads to. The step that loses a life, points or the game yields nothing, and is the last."""
         self.restore(plan.state)
-        ale, points, self._bearing = self.game.ale, plan.points, plan.bearing
+        ale = self.game.ale
+        points = plan.points
+        self._bearing = plan.bearing
         lives = ale.lives()
         for action in plan.actions:
             reward = self.game.play(action, 0.0)
             if reward < 0 or ale.lives() < lives or ale.game_over():
                 return
-            points, lives = points + int(reward), ale.lives()
-            self._bearing = self._bearing.after(sight := self.see(points))
-            yield sight._replace(column=self._bearing.column)
+            points = points + int(reward)
+            lives = ale.lives()
+            features = self.see(points)
+            self._bearing = self._bearing.after(features)
+            yield features._replace(column=self._bearing.column)
 
-    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trip]:
-        """Each trip's finds are the first state in every spot that it passed."""
-        trips = []
+    def travel(self, plans: Sequence[Plan], grain: int) -> list[Trajectory]:
+        """Each trajectory's finds are the first state in every spot that it passed."""
+        trajectories = []
         for plan in plans:
             finds: dict[tuple[int, ...], Find] = {}
             steps = 0
-            for steps, sight in enumerate(self.walk(plan), 1):
-                spot = sight.column, *sight.spot(grain)
+            for steps, features in enumerate(self.walk(plan), 1):
+                spot = features.column, *features.spot(grain)
                 if steps <= len(plan.actions) - SURVIVAL and spot not in finds:
-                    finds[spot] = Find(steps, sight, self.save(), self._bearing)
+                    finds[spot] = Find(steps, features, self.save(), self._bearing)
             safe = [find for find in finds.values() if find.steps <= steps - SURVIVAL]
-            trips.append(Trip(min(steps + 1, len(plan.actions)), safe))
-        return trips
+            trajectories.append(Trajectory(min(steps + 1, len(plan.actions)), safe))
+        return trajectories

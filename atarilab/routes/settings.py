@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Annotated, Literal
 
+from atarilab.config.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
 from atarilab.routes.scout import SURVIVAL
-from atarilab.runs.settings import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class RouteConfig(Settings):
     enough_points: Count = 0
     """End the search as soon as a route has this many points. 0 means never."""
     trip_steps: Annotated[int, Range(2 * SURVIVAL, 4096)] = 64
-    """Random steps from a restored cell, unless a life is lost first. One trip in 16 is four times as long."""
+    """Random steps from a restored cell, unless a life is lost first. One trajectory in 16 is four times as long."""
     keep_action: Fraction = 0.85
     """Chance that a random step repeats the action before it."""
     shorten_steps: Count = 500_000

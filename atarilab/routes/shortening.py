@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atarilab.routes import course, paths
-from atarilab.routes.scout import SURVIVAL, Plan, Trip
+from atarilab.routes.scout import SURVIVAL, Plan, Trajectory
 from atarilab.routes.settings import RouteConfig
 
-_TRIP_STEPS = 24 + SURVIVAL
+_TRAJECTORY_STEPS = 24 + SURVIVAL
 _STRIDE = 8  # waypoints that the sweep moves on by
 _FURTHEST_BACK = 24  # waypoints behind the sweep, when it is stuck
 _LONG_STUCK = 16  # rounds
@@ -40,10 +40,13 @@ class Shortener:
     grain = course.GRAIN
 
     def __init__(self, config: RouteConfig, num_actions: int, actions: bytes, steps: Sequence[course.Step]) -> None:
-        self._config, self._num_actions, self._actions = config, num_actions, actions
-        self._course, self._paths = course.Course([step.sight for step in steps]), paths.Paths()
+        self._config = config
+        self._num_actions = num_actions
+        self._actions = actions
+        self._course = course.Course([step.features for step in steps])
+        self._paths = paths.Paths()
         first = self._paths.branch(paths.ROOT, actions[:1]), 1
-        self._ways = {0: _Way(0.0, first, steps[0].state, steps[0].sight.points, actions[0])}
+        self._ways = {0: _Way(0.0, first, steps[0].state, steps[0].features.points, actions[0])}
         self._without_loops = bytes(actions[i + 1] for i in self._course.indices[:-1])
         self._sweep = self._waited = self._spent = 0
         self._origins: list[tuple[int, _Way]] = []
@@ -64,7 +67,7 @@ class Shortener:
         return self._outcome()[1]
 
     def plan(self, count: int, random: np.random.Generator) -> list[Plan]:
-        """Trips from around the sweep, mostly from the ways that are furthest ahead of time."""
+        """Trajectories from around the sweep, mostly from the ways that are furthest ahead of time."""
         last = min(max(self._ways), self._sweep + _STRIDE - 1, max(self._course.end - 1, 0))
         first = self._sweep - min(_STRIDE + self._waited, _FURTHEST_BACK)
         known = sorted(number for number in self._ways if number <= last)
@@ -78,8 +81,10 @@ class Shortener:
     def _try(self, number: int, way: _Way, random: np.random.Generator) -> bytes:
         """Follows the route for a while, with or without its loops, then strays."""
         as_found = self._actions[self._course.indices[number] + 1 :]
-        guides = as_found, self._without_loops[number:], bytes([way.last_action]) * _TRIP_STEPS
-        guide, pause, length = guides[random.integers(len(guides))][: random.geometric(0.12) - 1], 0, _TRIP_STEPS
+        guides = as_found, self._without_loops[number:], bytes([way.last_action]) * _TRAJECTORY_STEPS
+        guide = guides[random.integers(len(guides))][: random.geometric(0.12) - 1]
+        pause = 0
+        length = _TRAJECTORY_STEPS
         if random.random() < (0.6 if self._waited else 0.2):  # a long stretch, for obstacles that need timing
             length *= 1 + (self._waited > 4)
             if self._waited > _LONG_STUCK:  # perhaps the game freezes here, and one trip must outlast that
@@ -89,22 +94,27 @@ class Shortener:
         strayed = paths.random_actions(random, length, self._num_actions, self._config.keep_action)
         return bytes(pause) + (guide + strayed)[:length]
 
-    def absorb(self, plans: Sequence[Plan], trips: Sequence[Trip]) -> None:
+    def absorb(self, plans: Sequence[Plan], trajectories: Sequence[Trajectory]) -> None:
         """Takes the outcome of the last `plan`. The sweep moves on once a way leads beyond it."""
         furthest = max(self._ways)
-        for (progress, way), plan, trip in zip(self._origins, plans, trips, strict=True):
-            costs, branch = (way.cost + _costs(way.last_action, plan.actions)).tolist(), None
-            for steps, sight, state, _ in trip.finds:
-                before, progress, cost = progress, self._course.advance(progress, sight), costs[steps - 1]
+        for (progress, way), plan, trajectory in zip(self._origins, plans, trajectories, strict=True):
+            costs = (way.cost + _costs(way.last_action, plan.actions)).tolist()
+            branch = None
+            for steps, features, state, _ in trajectory.finds:
+                before = progress
+                progress = self._course.advance(progress, features)
+                cost = costs[steps - 1]
                 if progress > before and (progress not in self._ways or cost < self._ways[progress].cost):
                     branch = self._paths.branch(way.path, plan.actions) if branch is None else branch
-                    self._ways[progress] = _Way(cost, (branch, steps), state, sight.points, plan.actions[steps - 1])
-        self._spent += sum(trip.steps for trip in trips)
-        reached, end = max(self._ways), self._course.end
+                    self._ways[progress] = _Way(cost, (branch, steps), state, features.points, plan.actions[steps - 1])
+        self._spent += sum(trajectory.steps for trajectory in trajectories)
+        reached = max(self._ways)
+        end = self._course.end
         self._waited = 0 if reached > furthest else self._waited + 1
         if self.reached_end or reached >= self._sweep + _STRIDE:
             due = int(end * self._spent / ((1 - _RESERVE) * self._config.shorten_steps))
-            self._sweep, self._waited = max(self._sweep + _STRIDE, min(due, reached)), 0
+            self._sweep = max(self._sweep + _STRIDE, min(due, reached))
+            self._waited = 0
 
     def best(self) -> bytes:
         """The route, never longer than it was."""
@@ -112,7 +122,8 @@ class Shortener:
 
     def _outcome(self) -> tuple[bytes, int]:
         """An unfinished sweep gives the way to its last points, unless that would lose over half of them."""
-        whole, ways = self._course.waypoints[-1].points, list(self._ways.values())
+        whole = self._course.waypoints[-1].points
+        ways = list(self._ways.values())
         if self.reached_end:
             way = self._ways[self._course.end]
         else:
@@ -122,7 +133,7 @@ class Shortener:
         actions = self._paths.actions(way.path)
         return (actions, way.points) if 1 < len(actions) < len(self._actions) else (self._actions, whole)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """For the logs."""
         return {"route/swept": min(self._sweep / max(self._course.end, 1), 1)}
 

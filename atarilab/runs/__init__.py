@@ -1,1 +1,1 @@
-"""Settings, run folders, checkpoints, logs and progress."""
+"""A run: its settings, folder and checkpoints, and what a training loop calls to log and save."""

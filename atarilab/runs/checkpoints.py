@@ -15,11 +15,13 @@ import torch
 
 from atarilab import launcher
 from atarilab.errors import RunError, UsageError
-from atarilab.runs import files, store
 from atarilab.runs.config import imports_code
+from atarilab.storage import files, store
 
 FORMAT_VERSION = 1
-LATEST, PREVIOUS, BEST = "latest.pt", "previous.pt", "best.pt"
+LATEST = "latest.pt"
+PREVIOUS = "previous.pt"
+BEST = "best.pt"
 
 
 class Stateful(Protocol):
@@ -36,7 +38,7 @@ class Checkpoint:
 
     algorithm: str
     config: dict[str, Any]
-    blueprints: dict[str, dict[str, Any]]
+    init_kwargs: dict[str, dict[str, Any]]
     """For each part that is a network, the arguments that build it."""
     step: int
     parts: dict[str, Any]
@@ -62,7 +64,9 @@ def write(checkpoint: Checkpoint, path: Path, keep_old_as: Path | None = None) -
     try:
         path.parent.mkdir(exist_ok=True)
         with files.replacing(path, keep_old_as) as file:
-            torch.save({"format_version": FORMAT_VERSION, **vars(checkpoint)}, file)
+            contents = {"format_version": FORMAT_VERSION, **vars(checkpoint)}
+            contents["blueprints"] = contents.pop("init_kwargs")
+            torch.save(contents, file)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise RunError(f"cannot write {path}: {cause}. Earlier checkpoints are intact.") from error
@@ -80,7 +84,7 @@ def read(path: Path) -> Checkpoint:
         version = contents.pop("format_version")
         if version > FORMAT_VERSION:
             raise UsageError(f"{path} has checkpoint format {version}, newer than this atarilab reads. Upgrade it.")
-        return Checkpoint(**contents)
+        return Checkpoint(init_kwargs=contents.pop("blueprints"), **contents)
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except (
@@ -152,8 +156,10 @@ def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
         if not file.is_file():
             raise UsageError(f"{path} has no best checkpoint, as no score has been recorded yet. Drop --best.")
         return read(file), file
-    if found := read_newest(path):
+    found = read_newest(path)
+    if found:
         return found
-    if inner := next(path.glob("*/run.json"), None):
+    inner = next(path.glob("*/run.json"), None)
+    if inner:
         raise UsageError(f"{path} is a folder of runs. Name one of them, such as {inner.parent}.")
     raise UsageError(f"{path} holds no checkpoint. Name a run folder, or train first: {launcher.spell('train_rnd')}")

@@ -18,9 +18,12 @@ import tomli_w
 
 import atarilab
 from atarilab import launcher
+from atarilab.config import presets, settings
 from atarilab.errors import UsageError
-from atarilab.runs import checkpoints, files, machine, settings
+from atarilab.runs import checkpoints
 from atarilab.runs import config as config_files
+from atarilab.storage import files
+from atarilab.system import machine
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
@@ -36,7 +39,8 @@ def description(path: Path) -> dict[str, Any]:
     """What run.json says."""
     try:
         found = json.loads((path / "run.json").read_text(encoding="utf-8"))
-        version, _ = int(found["format_version"]), found["algorithm"]
+        version = int(found["format_version"])
+        _ = found["algorithm"]
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"{path / 'run.json'} does not describe an atarilab run. Name another folder.") from None
     if version > FORMAT_VERSION:
@@ -73,7 +77,7 @@ def saved_settings(path: Path, algorithm: str) -> dict[str, Any]:
     found = description(path)["algorithm"]
     if found != algorithm:
         raise UsageError(f"{path} holds a run of train_{found}.py. Use that script, or another folder.")
-    return config_files.read_toml(path / "config.toml")
+    return presets.read_toml(path / "config.toml")
 
 
 def check(path: Path, algorithm: str, config: config_files.RunConfig) -> None:

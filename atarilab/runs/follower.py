@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from atarilab.environments.games import Game
 from atarilab.errors import UsageError
-from atarilab.runs import signals
 from atarilab.runs.run import Run
-from atarilab.worlds.games import Game
+from atarilab.system import signals
 
 
 class Follower(Run):
@@ -15,11 +15,12 @@ class Follower(Run):
 
     def __enter__(self) -> Self:
         nothing: Any = None
-        self.dir, config, self.step, states = self.ranks.first(nothing)
+        self.dir, config, self.step, states = self.ranks.broadcast(nothing)
         theirs = type(self.config).from_values(config)
         # The budget sets the learning rate's decay, so with another the weights would drift apart.
-        if changed := self.config.conflicts(theirs) + ["total_steps"] * (self.config.total_steps != theirs.total_steps):
-            raise UsageError(f"rank {self.ranks.index} has another {changed[0]} than rank 0. Give all one command.")
+        changed = self.config.conflicts(theirs) + ["total_steps"] * (self.config.total_steps != theirs.total_steps)
+        if changed:
+            raise UsageError(f"rank {self.ranks.rank} has another {changed[0]} than rank 0. Give all one command.")
         for name, state in states.items():
             self.parts[name].load_state_dict(state)
         self.deadline = math.inf
@@ -30,7 +31,7 @@ class Follower(Run):
 
     def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
         try:
-            if error_type is None and not self.ranks.first(False):
+            if error_type is None and not self.ranks.broadcast(False):
                 self.save()
         finally:
             self._stop.__exit__()
@@ -50,7 +51,7 @@ class Follower(Run):
     def add_games(self, games: Iterable[tuple[int, Game]]) -> None:
         pass
 
-    def log(self, figures: Mapping[str, Any]) -> None:
+    def log(self, metrics: Mapping[str, Any]) -> None:
         pass
 
     def save(self) -> None:

@@ -12,21 +12,24 @@ from typing import Any, Self
 import torch
 
 from atarilab import launcher
-from atarilab.analysis import pyramid
+from atarilab.environments.games import Game
 from atarilab.errors import RunError, say
 from atarilab.learning.ranks import SOLO, Ranks
-from atarilab.runs import atlas, checkpoints, files, folder, metrics, progress, saving, signals
+from atarilab.logs import progress, pyramid, visits, writer
+from atarilab.logs.scoreboard import SCORE_WINDOW, Scoreboard
+from atarilab.runs import checkpoints, folder, saving
 from atarilab.runs.config import RunConfig, imports_code, privileges
-from atarilab.worlds.games import Game
+from atarilab.storage import files
+from atarilab.system import signals
 
 _LONG_ITERATION = 5.0  # seconds
-_ATLAS_SECONDS = 30.0
+_VISIT_MAP_SECONDS = 30.0
 
 
 class Run:
     """Owns the run folder. Entering it restores `parts` if the folder holds a checkpoint.
 
-    `parts` is everything stateful, by name. Those named in `blueprints` are the networks, the agent's first:
+    `parts` is everything stateful, by name. Those named in `init_kwargs` are the networks, the agent's first:
     they alone go into the best checkpoint, and they alone are taken from `--init-from`.
     """
 
@@ -36,22 +39,28 @@ class Run:
         config: RunConfig,
         run_dir: Path | None,
         parts: Mapping[str, checkpoints.Stateful],
-        blueprints: dict[str, dict[str, Any]],
+        init_kwargs: dict[str, dict[str, Any]],
         device_name: str,
         ranks: Ranks = SOLO,
     ) -> None:
-        self.algorithm, self.config, self.blueprints, self.ranks = algorithm, config, blueprints, ranks
+        self.algorithm = algorithm
+        self.config = config
+        self.init_kwargs = init_kwargs
+        self.ranks = ranks
         self.parts = {**parts, "run": self}
         self.step = 0
-        self.scoreboard, self.atlas = metrics.Scoreboard(), atlas.Atlas()
-        self._saver = saving.Saver(algorithm, config, self.parts, blueprints)
-        self._requested_dir, self._device_name = run_dir, device_name
+        self.scoreboard = Scoreboard()
+        self.visit_map = visits.VisitMap()
+        self._saver = saving.Saver(algorithm, config, self.parts, init_kwargs)
+        self._requested_dir = run_dir
+        self._device_name = device_name
         self._best = -math.inf
         self._logged_step = self._games_at_last_point = 0
         self._evaluation: dict[str, float] = {}
         self._evaluation_note = self._activity = ""
         self._shown_at = self._saved_at = self._seconds = 0.0
-        self._atlas_at, self._mapped_games = -math.inf, 0
+        self._visit_map_at = -math.inf
+        self._mapped_games = 0
         self._log_sizes: dict[str, int] | None = None
         self._stop = signals.StopRequest()
         self._bar: progress.Progress | None = None
@@ -61,7 +70,7 @@ class Run:
     def __enter__(self) -> Self:
         if self.config.init_from and not (self._requested_dir and checkpoints.present(self._requested_dir)):
             self._saver.load_weights(files.expand(self.config.init_from))
-        for name in self.blueprints:  # one that cannot be saved is refused before a folder is made
+        for name in self.init_kwargs:  # one that cannot be saved is refused before a folder is made
             self.parts[name].state_dict()
         with contextlib.ExitStack() as stack:
             self.dir = stack.enter_context(
@@ -69,16 +78,17 @@ class Run:
             )
             resumed = self._saver.open(self.dir)
             self.step = resumed.step if resumed else 0
-            if self.ranks.count > 1:
-                states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.blueprints}
-                self.ranks.first((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
+            if self.ranks.world_size > 1:
+                states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.init_kwargs}
+                self.ranks.broadcast((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
             stack.enter_context(self._stop)
-            self.logs = metrics.Logs(self.dir, self._logged_step, self._log_sizes)
+            self.logs = writer.Logs(self.dir, self._logged_step, self._log_sizes)
             stack.callback(self.logs.close)
             now = time.monotonic()
             self._origin = now - self._seconds
             self._last_point = (self.step, now)
-            self._saved_at, self._mapped_games = now, self.scoreboard.games
+            self._saved_at = now
+            self._mapped_games = self.scoreboard.games
             self.deadline = now + 60 * self.config.max_minutes if self.config.max_minutes else math.inf
             if not resumed:
                 self.save()
@@ -96,7 +106,7 @@ class Run:
                 self._saver.write_latest(self._fallback)
             if error is not None and not isinstance(error, signals.Abandoned):
                 return False  # the state may be half updated, so the last checkpoint stands
-            if error is None and not self.ranks.first(self._was_finished):
+            if error is None and not self.ranks.broadcast(self._was_finished):
                 try:
                     self.save()
                 except FloatingPointError as cause:
@@ -134,7 +144,8 @@ class Run:
         """Says what is about to run."""
         if not self.finished:
             say(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}")
-            if used := privileges(self.config.values()):
+            used = privileges(self.config.values())
+            if used:
                 say(f"Training    {used}")
 
     def start_training(self) -> None:
@@ -145,7 +156,8 @@ class Run:
 
     def due(self, *periods: int) -> bool:
         """Whether the run's end, or a multiple of one of `periods` (0: never), lies after the last log point."""
-        step, logged = self.step, self._logged_step
+        step = self.step
+        logged = self._logged_step
         at_end = logged < self.config.total_steps <= step
         return any(period and (at_end or step // period > logged // period) for period in periods)
 
@@ -170,12 +182,14 @@ class Run:
 
         The state is copied first, and a signal then ends the run's block and saves the copy.
         """
-        if long := self.ranks.first(self._iteration_seconds > _LONG_ITERATION):
+        long = self.ranks.broadcast(self._iteration_seconds > _LONG_ITERATION)
+        if long:
             self._fallback = checkpoints.copy_on_host(self._take())
         start = time.monotonic()
         with self._stop.abandoning() if long else contextlib.nullcontext():
             yield
-        self._iteration_seconds, self._fallback = time.monotonic() - start, None
+        self._iteration_seconds = time.monotonic() - start
+        self._fallback = None
 
     def advance(self, steps: int, games: Sequence[Game] = (), activity: str = "") -> None:
         """Counts `steps` more steps, in which `games` ended. The progress bar names the `activity`."""
@@ -187,8 +201,8 @@ class Run:
             self._show()
 
     def add_evaluation(self, games: Sequence[Game]) -> None:
-        """Records an evaluation, whose figures go into the next log point, and keeps the networks if it is the best."""
-        self.logs.write_games(((self.step, game) for game in games), self.seconds, metrics.EVALUATIONS)
+        """Records an evaluation, whose metrics go into the next log point, and keeps the networks if it is the best."""
+        self.logs.write_games(((self.step, game) for game in games), self.seconds, writer.EVALUATIONS)
         scores = [game.score for game in games]
         self._evaluation = {"eval/mean": statistics.fmean(scores), "eval/min": min(scores), "eval/max": max(scores)}
         self._evaluation_note = f"  eval {self._evaluation['eval/mean']:,.1f}"
@@ -200,28 +214,29 @@ class Run:
         self.logs.write_games(games, self.seconds)
         for step, game in games:
             self.scoreboard.add(game)
-            self.atlas.add(step, game, self.config.side_by_side)
+            self.visit_map.add(step, game, self.config.side_by_side)
 
-    def log(self, figures: Mapping[str, float | torch.Tensor]) -> None:
+    def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
         """Writes a log point at the current step. A figure that is not finite ends the run.
 
         In a run without evaluations, the mean training score picks the best checkpoint.
         """
-        values = {name: float(value) for name, value in figures.items()} | self._evaluation
+        values = {name: float(value) for name, value in metrics.items()} | self._evaluation
         for name, value in values.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} is {value}")
         now = time.monotonic()
         speed = (self.step - self._last_point[0]) / max(now - self._last_point[1], 1e-9)
         self._last_point = (self.step, now)
-        scores = self.scoreboard.metrics() | self.atlas.metrics()
+        scores = self.scoreboard.metrics() | self.visit_map.metrics()
         self.logs.write_point(self.step, self.seconds, {"steps_per_s": round(speed, 1), **scores, **values})
-        self._logged_step, self._evaluation = self.step, {}
+        self._logged_step = self.step
+        self._evaluation = {}
         if self.scoreboard.games > self._games_at_last_point and not getattr(self.config, "eval_steps", 0):
-            self.save_if_best(scores["score/mean"], provisional=self.scoreboard.games < metrics.SCORE_WINDOW)
+            self.save_if_best(scores["score/mean"], provisional=self.scoreboard.games < SCORE_WINDOW)
         self._games_at_last_point = self.scoreboard.games
-        if now - self._atlas_at > _ATLAS_SECONDS:
-            self._write_atlas()
+        if now - self._visit_map_at > _VISIT_MAP_SECONDS:
+            self._write_visit_map()
         self._show()
 
     def save_if_best(self, score: float, provisional: bool = False) -> None:
@@ -232,16 +247,18 @@ class Run:
 
     def save_if_due(self) -> None:
         """Saves if `checkpoint_minutes` have passed since the last save."""
-        if self.ranks.first(self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes):
+        if self.ranks.broadcast(
+            self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
+        ):
             self.save()
 
     def save(self) -> None:
         """Writes the latest checkpoint, keeping the one before it."""
-        if self.scoreboard.games > self._mapped_games and (picture := pyramid.draw(self.atlas)):
+        if self.scoreboard.games > self._mapped_games and (picture := pyramid.draw(self.visit_map)):
             self.logs.write_image("maps/pyramid", picture, self.step)
         self._mapped_games = self.scoreboard.games
         self._saver.write_latest(self._take())
-        self._write_atlas()
+        self._write_visit_map()
         self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -251,14 +268,16 @@ class Run:
             "log_sizes": self._log_sizes,
             "last_point": [self._logged_step, self._games_at_last_point],
             "scoreboard": self.scoreboard.state_dict(),
-            "atlas": self.atlas.state_dict(),
+            "atlas": self.visit_map.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._seconds, self._best, self._log_sizes = state["seconds"], state["best"], state["log_sizes"]
+        self._seconds = state["seconds"]
+        self._best = state["best"]
+        self._log_sizes = state["log_sizes"]
         self._logged_step, self._games_at_last_point = state["last_point"]
         self.scoreboard.load_state_dict(state["scoreboard"])
-        self.atlas.load_state_dict(state["atlas"])
+        self.visit_map.load_state_dict(state["atlas"])
 
     def _show(self, activity: str = "") -> None:
         self._shown_at = time.monotonic()
@@ -275,10 +294,11 @@ class Run:
         )
 
     def _take(self) -> checkpoints.Checkpoint:
-        self._log_sizes, self._seconds = self.logs.sync(), self.seconds
+        self._log_sizes = self.logs.sync()
+        self._seconds = self.seconds
         return self._saver.take(self.step, self.parts)
 
-    def _write_atlas(self) -> None:
-        if self.atlas.first_visits:
-            self.atlas.write(self.dir)
-            self._atlas_at = time.monotonic()
+    def _write_visit_map(self) -> None:
+        if self.visit_map.first_visits:
+            self.visit_map.write(self.dir)
+            self._visit_map_at = time.monotonic()

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from atarilab.errors import RunError, UsageError, note
-from atarilab.runs import checkpoints, store
+from atarilab.runs import checkpoints
 from atarilab.runs.checkpoints import Checkpoint
 from atarilab.runs.config import RunConfig
+from atarilab.storage import store
 
 
 class Saver:
@@ -20,15 +21,19 @@ class Saver:
         algorithm: str,
         config: RunConfig,
         parts: Mapping[str, checkpoints.Stateful],
-        blueprints: dict[str, dict[str, Any]],
+        init_kwargs: dict[str, dict[str, Any]],
     ) -> None:
-        self._algorithm, self._config, self._parts, self._blueprints = algorithm, config, parts, blueprints
+        self._algorithm = algorithm
+        self._config = config
+        self._parts = parts
+        self._init_kwargs = init_kwargs
         self._bulky: dict[str, Any] = {name: part for name, part in parts.items() if hasattr(part, "use_store")}
         self._latest_pieces: list[str] = []
 
     def open(self, run_dir: Path) -> Checkpoint | None:
         """Takes `run_dir` as home. If it holds a checkpoint, restores every part from it and returns it."""
-        self._folder, self._store = run_dir / "checkpoints", store.Store(run_dir)
+        self._folder = run_dir / "checkpoints"
+        self._store = store.Store(run_dir)
         for part in self._bulky.values():
             part.use_store(self._store)
         found = checkpoints.read_newest(run_dir, self._store)
@@ -39,24 +44,27 @@ class Saver:
             return None
         checkpoint, path = found
         saved_config = type(self._config).from_values(checkpoint.config)
-        if changed := self._config.conflicts(saved_config):
+        changed = self._config.conflicts(saved_config)
+        if changed:
             was = getattr(saved_config, changed[0])
             raise UsageError(f"{path} was trained with {changed[0]} = {was!r}. Put that back in config.toml.")
-        if missing := self._parts.keys() - checkpoint.parts.keys():
+        missing = self._parts.keys() - checkpoint.parts.keys()
+        if missing:
             raise UsageError(f"{path} lacks the state of the {min(missing)}. Start from its weights with --init-from.")
         for name, part in self._parts.items():
             try:
                 part.load_state_dict(checkpoint.parts[name])
             except (KeyError, RuntimeError, ValueError):
                 raise UsageError(f"the {name} in {path} does not fit this code. Use the code that wrote it.") from None
-        self._latest_pieces, latest = checkpoint.pieces, path.with_name(checkpoints.LATEST)
+        self._latest_pieces = checkpoint.pieces
+        latest = path.with_name(checkpoints.LATEST)
         if path != latest and latest.exists():  # or the next save would rotate it over the good one
             latest.replace(latest.with_suffix(".damaged"))
         return checkpoint
 
     def take(self, step: int, names: Iterable[str]) -> Checkpoint:
         """A checkpoint of the parts `names`. Its tensors are the live ones."""
-        for name in self._blueprints:
+        for name in self._init_kwargs:
             network = self._parts[name]
             if isinstance(network, nn.Module) and not all(p.isfinite().all() for p in network.parameters()):
                 raise FloatingPointError(f"the weights of the {name} are not finite")
@@ -67,7 +75,7 @@ class Saver:
                 f"cannot write to {self._folder}: {error.strerror}. Earlier checkpoints are intact."
             ) from None
         pieces = [piece for name, part in self._bulky.items() if name in states for piece in part.stored_names()]
-        return Checkpoint(self._algorithm, self._config.values(), self._blueprints, step, states, pieces)
+        return Checkpoint(self._algorithm, self._config.values(), self._init_kwargs, step, states, pieces)
 
     def write_latest(self, checkpoint: Checkpoint) -> None:
         """Keeps the one before it, and drops the pieces that neither needs."""
@@ -77,16 +85,16 @@ class Saver:
 
     def write_best(self, step: int) -> None:
         """The networks alone."""
-        checkpoints.write(self.take(step, self._blueprints), self._folder / checkpoints.BEST)
+        checkpoints.write(self.take(step, self._init_kwargs), self._folder / checkpoints.BEST)
 
     def load_weights(self, source: Path) -> None:
         """For `--init-from`. The first network is the agent's, and must match. The others are taken if they do."""
         checkpoint, path = checkpoints.locate(source)
-        agent = next(iter(self._blueprints))
-        if agent not in checkpoint.blueprints:
+        agent = next(iter(self._init_kwargs))
+        if agent not in checkpoint.init_kwargs:
             raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
-        for name, ours in self._blueprints.items():
-            theirs = checkpoint.blueprints.get(name, {})
+        for name, ours in self._init_kwargs.items():
+            theirs = checkpoint.init_kwargs.get(name, {})
             pairs = {key: (theirs.get(key, "unset"), ours.get(key, "unset")) for key in ours | theirs}
             differences = [f"{key} is {a} there, {b} here" for key, (a, b) in pairs.items() if a != b]
             if not differences and checkpoint.algorithm == self._algorithm:

@@ -48,7 +48,8 @@ def on_ray(
     ray: Any, jobs: Sequence[Job], at_once: int, cores: int, gpus: float, should_stop: Callable[[], bool]
 ) -> Ended:
     """As many at a time as the cluster has room for, or `at_once` if that is not 0. Ray retries a lost node's jobs."""
-    task, waiting = ray.remote(Job.run).options(num_cpus=cores, num_gpus=gpus), list(jobs)
+    task = ray.remote(Job.run).options(num_cpus=cores, num_gpus=gpus)
+    waiting = list(jobs)
     running: dict[Any, Job] = {}
     cancelled = False
     try:

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from atarilab import launcher
-from atarilab.runs import config as config_files
-from atarilab.worlds import processes
+from atarilab.config import presets
+from atarilab.system import processes
 
-FINISHED, STOPPED, FAILED = "finished", "stopped", "failed"
+FINISHED = "finished"
+STOPPED = "stopped"
+FAILED = "failed"
 PACKAGE_PARENT = str(Path(launcher.__file__).resolve().parent.parent)
 
 
@@ -85,7 +87,7 @@ class Job(NamedTuple):
     def _spent_budget(self) -> bool:
         log = self.file("") / "metrics.jsonl"
         points = log.read_bytes().splitlines() if log.exists() else []
-        budget = points and config_files.read_toml(self.file("") / "config.toml")["total_steps"]
+        budget = points and presets.read_toml(self.file("") / "config.toml")["total_steps"]
         return bool(points) and json.loads(points[-1])["step"] >= budget
 
 

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from atarilab import launcher
+from atarilab.config import presets
+from atarilab.config.settings import Settings
+from atarilab.environments import games
 from atarilab.errors import UsageError, suggest
-from atarilab.runs import config as config_files
-from atarilab.runs.settings import Settings
 from atarilab.sweeps.job import Job
-from atarilab.worlds import games
 
 _KEYS = ("trainer", "config", "settings", "grid")
 _LONGEST_NAME = 120
 
 
 def _table(file: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
-    if not isinstance(table := file.get(name, {}), dict):
+    table = file.get(name, {})
+    if not isinstance(table, dict):
         raise UsageError(f"{path}: {name} must be a table. Put [{name}] on a line above its keys.")
-    return config_files.normalise_keys(table, path)
+    return presets.normalise_keys(table, path)
 
 
 def _command(trainer: object, path: Path) -> str:
@@ -44,10 +45,11 @@ def _name(point: dict[str, Any]) -> str:
 
 def read(path: Path, out: Path) -> list[Job]:
     """One job for each point of the grid, with its folder under `out`. Seeds vary slowest."""
-    file = config_files.read_toml(path)
+    file = presets.read_toml(path)
     for key in file.keys() - _KEYS:
         raise UsageError(f"{path}: unknown key {key!r}.{suggest(key, _KEYS)} Settings go under [settings] or [grid].")
-    settings, grid = _table(file, "settings", path), _table(file, "grid", path)
+    settings = _table(file, "settings", path)
+    grid = _table(file, "grid", path)
     common = {name: file[name] for name in ("trainer", "config") if name in file} | settings
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
@@ -56,16 +58,17 @@ def read(path: Path, out: Path) -> list[Job]:
             raise UsageError(f"{path}: {key} is both in [grid] and outside it. Keep one.")
     if "env" in grid:
         grid["env"] = [games.atari_game(str(env)) or env for env in grid["env"]]
-    keys, jobs = sorted(grid, key=lambda key: key != "seed"), {}
+    keys = sorted(grid, key=lambda key: key != "seed")
+    jobs = {}
     for values in itertools.product(*(grid[key] for key in keys)):
         point = dict(zip(keys, values, strict=True))
         chosen = common | point
         command = _command(chosen.pop("trainer", None), path)
         if "config" in chosen:
             base = str(chosen.pop("config"))
-            presets = launcher.scripts_folder() / "configs" / command.removeprefix("train-")
+            folder = launcher.scripts_folder() / "configs" / command.removeprefix("train-")
             base = str(beside) if (beside := path.parent / base).is_file() else base
-            chosen = config_files.read_preset(base, presets) | chosen
+            chosen = presets.read_preset(base, folder) | chosen
         for key, value in chosen.items():  # a typing mistake would otherwise fail once for every run
             try:
                 _settings_class(command).read(key, value)

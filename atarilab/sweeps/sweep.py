@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 import tyro
 
+from atarilab.config import flags
+from atarilab.config.settings import Count, NonNegative, Settings
 from atarilab.errors import RunError, UsageError, exit_status
-from atarilab.runs import files, flags, folder, machine, signals
-from atarilab.runs.settings import Count, NonNegative, Settings
+from atarilab.runs import folder
+from atarilab.storage import files
 from atarilab.sweeps import backends, plan
 from atarilab.sweeps.job import FAILED, FINISHED, STOPPED
+from atarilab.system import machine, signals
 
 
 @dataclasses.dataclass(frozen=True)

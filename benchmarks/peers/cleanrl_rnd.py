@@ -24,8 +24,10 @@ class Wrapper:
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self.action_space, self.observation_space = env.action_space, env.observation_space
-        self.single_action_space, self.single_observation_space = env.action_space, env.observation_space
+        self.action_space = env.action_space
+        self.observation_space = env.observation_space
+        self.single_action_space = env.action_space
+        self.single_observation_space = env.observation_space
         self.close = env.close
 
     def reset(self) -> Any:
@@ -48,7 +50,8 @@ def main() -> None:
     if importlib.util.find_spec("cleanrl") is None:
         raise SystemExit("Install the peer: pip install --no-deps --ignore-requires-python cleanrl==1.2.0")
     num_envs, updates = map(int, sys.argv[1:])
-    batch, finished = num_envs * ROLLOUT_STEPS, []
+    batch = num_envs * ROLLOUT_STEPS
+    finished = []
     stand_ins: dict[str, Any] = {
         "envpool": types.SimpleNamespace(make=make),
         "gym": types.SimpleNamespace(Wrapper=Wrapper, spaces=gymnasium.spaces, __version__="0.23.1"),

@@ -22,18 +22,18 @@ class A3cEncoder(torch_layers.BaseFeaturesExtractor):
 
     def __init__(self, observation_space: Any) -> None:
         super().__init__(observation_space, 256)
-        self.first, self.second, self.dense = (
-            nn.Conv2d(4, 16, 8, 4),
-            nn.Conv2d(16, 32, 4, 2),
-            nn.Linear(32 * 9 * 9, 256),
-        )
+        self.first = nn.Conv2d(4, 16, 8, 4)
+        self.second = nn.Conv2d(16, 32, 4, 2)
+        self.dense = nn.Linear(32 * 9 * 9, 256)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.dense(self.second(self.first(obs).relu()).relu().flatten(1)).relu()
 
 
 def main() -> None:
-    algorithm, num_envs, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    algorithm = sys.argv[1]
+    num_envs = int(sys.argv[2])
+    steps = int(sys.argv[3])
     gymnasium.register_envs(ale_py)
     games = vec_env.VecFrameStack(env_util.make_atari_env("BreakoutNoFrameskip-v4", num_envs, seed=1), n_stack=4)
     model: Any

@@ -1,0 +1,1 @@
+"""Typed settings, and reading them from flags and TOML files."""

@@ -1,0 +1,160 @@
+"""Typed, range-checked settings: the base of every config dataclass."""
+
+import copy
+import dataclasses
+import decimal
+import functools
+import math
+import re
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from atarilab.errors import UsageError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Marks the values that a numeric setting may take."""
+
+    low: float
+    high: float = math.inf
+    exclude_low: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high and not (self.exclude_low and value == self.low)
+
+    def __str__(self) -> str:
+        low = f"{'above' if self.exclude_low else 'at least'} {self.low:g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:g}"
+
+
+ADJUSTABLE = "may change when a run is continued"
+
+Count = Annotated[int, Range(0)]
+PositiveCount = Annotated[int, Range(1)]
+NonNegative = Annotated[float, Range(0)]
+Positive = Annotated[float, Range(0, exclude_low=True)]
+Fraction = Annotated[float, Range(0, 1)]
+
+Switch = Literal["auto", "on", "off"]
+
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+"""A count that may have a decimal point, or a point between its thousands."""
+
+_LARGEST_FLOAT32 = 3.4e38
+_MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(text: str) -> int:
+    """Reads 100000, 100_000, 1e5, 100k or 0.1M."""
+    digits = text.strip().lower()
+    if THOUSANDS.fullmatch(digits):
+        raise ValueError(f"{text} could be read in two ways. Write {digits.replace('.', '')} or {float(digits):g}")
+    multiplier = _MULTIPLIERS.get(digits[-1:], 1)
+    try:
+        number = decimal.Decimal(digits[:-1] if multiplier > 1 else digits) * multiplier
+        if abs(number) < 2**63 and number == int(number):
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise ValueError(f"{text!r} is not a whole number such as 100000, 1e5, 100k or 10M")
+
+
+def _read_fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
+    """Each setting's type and markers."""
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {
+        name: (hint.__origin__, hint.__metadata__) if typing.get_origin(hint) is Annotated else (hint, ())
+        for name, hint in hints.items()
+    }
+
+
+_fields: Callable[[type], dict[str, tuple[Any, tuple[object, ...]]]] = functools.cache(_read_fields)
+
+
+def _convert(value: object, kind: Any) -> Any:
+    if typing.get_origin(kind) is Literal:
+        if isinstance(value, bool) and "on" in typing.get_args(kind):
+            return "on" if value else "off"
+        if value not in typing.get_args(kind):
+            raise ValueError(f"{value!r} is not one of {', '.join(typing.get_args(kind))}")
+        return value
+    if kind is int:
+        return parse_count(str(value))
+    if kind is float:
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        if not abs(number) <= _LARGEST_FLOAT32:
+            raise ValueError(f"{value!r} is not a finite number")
+        return number
+    if not isinstance(value, typing.get_origin(kind) or kind):
+        raise ValueError(f"{value!r} is not {'true or false (unquoted)' if kind is bool else 'text in quotes'}")
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Converts each field to its declared type and checks its range."""
+
+    def __post_init__(self) -> None:
+        for name in _fields(type(self)):
+            object.__setattr__(self, name, self.read(name, getattr(self, name)))
+
+    @classmethod
+    def read(cls, name: str, value: object) -> Any:
+        """`value` as the setting `name` takes it. An unknown name or a bad value is refused."""
+        known = _fields(cls)
+        if name not in known:
+            raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
+        kind, markers = known[name]
+        try:
+            converted = _convert(value, kind)
+        except ValueError as error:
+            raise UsageError(f"{flag(name)}: {error}.") from None
+        for marker in markers:
+            if isinstance(marker, Range) and converted not in marker:
+                raise UsageError(f"{flag(name)} must be {marker}, not {converted}.")
+        return converted
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """The defaults with `values` on top. Unknown keys are refused."""
+        return cls(**{name: cls.read(name, value) for name, value in values.items()})
+
+    @classmethod
+    def draft(cls, values: Mapping[str, Any]) -> Self:
+        """As `from_values`, but without asking whether the settings go together: more may yet be put on top."""
+        settings = copy.copy(cls())
+        for name, value in values.items():
+            object.__setattr__(settings, name, cls.read(name, value))
+        return settings
+
+    @classmethod
+    def adjustable(cls) -> list[str]:
+        """The settings that may change when a run is continued."""
+        return [name for name, (_, markers) in _fields(cls).items() if ADJUSTABLE in markers]
+
+    @classmethod
+    def subset_of(cls, values: Mapping[str, Any]) -> Self:
+        """This class's share of a larger config."""
+        return cls(**{name: values[name] for name in _fields(cls) if name in values})
+
+    def values(self) -> dict[str, Any]:
+        """Every setting, as plain values."""
+        return dataclasses.asdict(self)
+
+    def conflicts(self, other: "Settings") -> list[str]:
+        """The settings that differ from `other`'s although a continued run must keep them."""
+        return [
+            name
+            for name, (_, markers) in _fields(type(self)).items()
+            if ADJUSTABLE not in markers and getattr(self, name) != getattr(other, name)
+        ]

@@ -1,0 +1,123 @@
+"""Gives any Gymnasium environment the interface of the Atari one: arrays, whole-game records, saved state."""
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from atarilab.environments import conversion, games
+from atarilab.errors import UsageError, suggest
+
+
+def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+    if ":" in env_id and not all(part.isidentifier() for part in env_id.partition(":")[0].split(".")):
+        raise UsageError(f"--env {env_id}: before the colon, give a module's name, such as my_game, not a path.")
+    if ":" in env_id and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # where a user's own module is
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        if importlib.util.find_spec("minigrid") is None:
+            raise UsageError(f"--env {env_id} needs MiniGrid: pip install minigrid")
+        importlib.import_module("minigrid")
+    try:
+        return gymnasium.make(env_id, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise UsageError(f"--env {env_id} needs a module that cannot be imported: {error}") from None
+    except (gymnasium.error.Error, ValueError) as error:
+        if env_id.rpartition(":")[2] in gymnasium.registry:
+            raise UsageError(f"--env {env_id} cannot be made: {error}") from None
+        known = games.known_ids()
+        hint = suggest(env_id, known) or suggest(games.bare_name(env_id), known)
+        raise UsageError(f"unknown environment {env_id!r}.{hint} For your own, use --env module:Id.") from None
+
+
+class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
+    """Observations and actions are converted as `conversion` says. An `info["state_id"]` goes into the game's trail.
+
+    A checkpoint cannot hold a foreign object, so the state is the episode's seed and actions, which are replayed.
+    """
+
+    def __init__(self, env_id: str, max_episode_steps: int, frame_size: int, render_mode: str | None = None) -> None:
+        self._env = _make(env_id, None)
+        if render_mode:
+            if "rgb_array" not in self._env.metadata.get("render_modes", ()):
+                raise UsageError(f"{env_id} cannot be drawn. Give it the render mode rgb_array.")
+            self._env.close()
+            self._env = _make(env_id, "rgb_array")
+        self._id = env_id
+        self._max_steps = max_episode_steps
+        self.metadata = self._env.metadata
+        self.render_mode = render_mode
+        self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size)
+        self._effect = conversion.Effector(env_id, self._env.action_space)
+        self.observation_space = self.observe.space
+        self.action_space = self._effect.space
+        self.action_names = self._effect.names
+        self._seed = 0
+        self._score = 0.0
+        self._actions: list[Any] = []
+        self._places: list[int] = []
+        self._last = np.zeros(0)
+
+    def _see(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
+        if "state_id" in info:
+            self._places.append(int(info["state_id"]))
+        self._last = self.observe(observation)
+        return self._last
+
+    def _begin(self, seed: int) -> np.ndarray:
+        self._seed = seed
+        self._score = 0.0
+        self._actions = []
+        self._places = []
+        return self._see(*self._env.reset(seed=seed))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._begin(int(self.np_random.integers(2**31))), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._actions.append(np.asarray(action).tolist())
+        observation, reward, terminated, truncated, info = self._env.step(self._effect(self._actions[-1]))
+        obs = self._see(observation, info)
+        self._score += float(reward)
+        truncated = not terminated and (truncated or len(self._actions) == self._max_steps)
+        info = {key: value for key, value in info.items() if key != "game"}
+        if terminated or truncated:
+            info["game"] = games.Game(self._score, len(self._actions), bool(truncated), trail=self._trail())
+        return obs, float(reward), bool(terminated), bool(truncated), info
+
+    def _trail(self) -> games.Trail | None:
+        if len(self._places) != len(self._actions) + 1:
+            return None
+        discrete = isinstance(self.action_space, gymnasium.spaces.Discrete)
+        return games.Trail(tuple(self._places), tuple(self._actions) if discrete else ())
+
+    def render(self) -> Any:
+        try:
+            screen: Any = self._env.render()
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"{self._id} cannot be drawn: {error}") from None
+        return [screen] if self.render_mode == "rgb_array_list" else screen
+
+    def close(self) -> None:
+        self._env.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        random = self.np_random.bit_generator.state
+        return {"random": random, "seed": self._seed, "actions": list(self._actions), "last": self._last.tobytes()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.np_random.bit_generator.state = state["random"]
+        self._begin(state["seed"])
+        for action in state["actions"]:
+            if "game" in self.step(action)[4]:  # only if the environment draws randomness that its seed does not fix
+                self._begin(state["seed"])
+                break
+        if self._last.tobytes() != state["last"]:
+            warnings.warn(f"{self._id} does not repeat itself from a seed, so this resume is not exact.", stacklevel=1)

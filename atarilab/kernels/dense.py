@@ -1,0 +1,95 @@
+"""Dense products in the way that is fastest on a CPU.
+
+Torch gives float32 products to MKL, which leaves AVX-512 unused on processors that are not Intel's. oneDNN, which
+torch uses for convolutions, is twice as fast there. Elsewhere MKL is slow on a batch of about 32 rows, unless the
+product is transposed. The choice follows from the processor and the shapes, never from a timing, so that a run
+repeats exactly.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_LEAST_ROWS = 2
+_LEAST_PRODUCTS = 3_000_000  # a smaller product does not repay oneDNN's set-up
+_TRANSPOSED_ROWS = range(17, 49)
+
+AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _mkl_is_slow() -> bool:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
+        return "AuthenticAMD" in info.read(200) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+use_onednn = AVAILABLE and _mkl_is_slow()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _product(grad, weight.T) if for_x else None,
+            _product(grad.T, x.T) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+class _TransposedLinear(torch.autograd.Function):
+    """Only the forward product gains, so the gradients are not left to autograd, which would transpose them too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        output = torch.mm(weight, x.T).T.contiguous()
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    rows = x.numel() // x.shape[-1]
+    large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
+    if not ((use_onednn or rows in _TRANSPOSED_ROWS) and large and x.is_cpu and x.dtype == torch.float32):
+        return F.linear(x, weight, bias)
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    function = _OneDnnLinear if use_onednn else _TransposedLinear
+    flat = function.apply(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
+    return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
+
+
+def padded(rows: int) -> int:
+    """A row count to use in the place of one that varies: oneDNN builds and keeps a kernel for every new shape."""
+    unit = 1 << max(rows.bit_length() - 3, 0) if use_onednn else 1
+    return -(-rows // unit) * unit
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, through `linear`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)

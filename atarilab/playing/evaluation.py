@@ -1,0 +1,67 @@
+"""Scoring a player on whole games."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from atarilab.environments import shard
+from atarilab.environments.games import Game
+from atarilab.environments.vector import EVALUATION, VectorEnv, env_seeds
+from atarilab.playing.players import Player
+from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.run import Run
+
+_SIDE_BY_SIDE = 16
+
+
+def play(
+    player: Player,
+    factory: shard.EnvFactory,
+    games: int,
+    seed: int,
+    processes: int = 0,
+    go_on: Callable[[], bool] = lambda: True,
+    on_game: Callable[[], None] = lambda: None,
+) -> list[Game] | None:
+    """Plays `games` games in fresh environments. Returns None if `go_on` turned false first.
+
+    Each environment plays a fixed quota to the end: keeping the games that finish first would favour short ones.
+    """
+    num_envs = min(games, _SIDE_BY_SIDE)
+    owed = np.bincount(np.arange(games) % num_envs)
+    *seeds, player_seed = env_seeds(seed, num_envs + 1, EVALUATION)
+    random = np.random.default_rng(player_seed)
+    finished: list[tuple[int, Game]] = []
+    with VectorEnv(factory, num_envs, processes) as vector_env:
+        obs = vector_env.reset(seeds)
+        starts = np.ones(num_envs, bool)
+        while owed.any():
+            if not go_on():
+                return None
+            steps = vector_env.step(player.act(obs, starts, random).actions, idle=owed == 0)
+            obs = steps.obs
+            starts = steps.terminated | steps.truncated
+            finished += steps.games
+            for index, _ in steps.games:
+                owed[index] -= 1
+                on_game()
+    return [game for _, game in sorted(finished, key=lambda pair: pair[0])]
+
+
+def evaluate_run(
+    run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig, as_episodes: bool = False
+) -> bool:
+    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile.
+
+    A trainer that plays no whole games of its own logs these `as_episodes` too.
+    """
+    with run.paused("evaluating"):
+        games = play(
+            player, factory, config.eval_games, config.seed, config.env_processes, lambda: not run.told_to_stop
+        )
+    if games is not None:
+        run.add_evaluation(games)
+        if as_episodes:
+            run.scoreboard.recent.clear()  # those of earlier evaluations were played by other policies
+            run.add_games((run.step, game) for game in games)
+    return games is not None

@@ -1,0 +1,112 @@
+"""Players: trained networks behind one interface, for watching and for scoring."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from atarilab.exploration import selection
+from atarilab.exploration.bonus import Bonus, States, Transitions, checked
+from atarilab.learning import distributions, transfer
+
+
+class Decision(NamedTuple):
+    """B actions, and what the agent thought."""
+
+    actions: np.ndarray
+    """[B], or [B, A] if they are continuous."""
+    title: str
+    """What `preferences` are."""
+    preferences: np.ndarray
+    """[B, A]"""
+    traces: dict[str, np.ndarray]
+    """Metrics [B] to plot over time, by name."""
+    are_probabilities: bool = True
+    outcomes: tuple[np.ndarray, np.ndarray] | None = None
+    """The chosen action's return distribution, if the agent has one: returns [B, N] and their weights [B, N]."""
+
+
+class Player(Protocol):
+    """Acts in B environments. It draws from the generator it is given, and so never disturbs training."""
+
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        """obs [B, ...]; starts [B] says which observations open an episode."""
+        ...
+
+
+class PolicyPlayer:
+    """Samples from an actor-critic, as in training."""
+
+    def __init__(self, policy: nn.Module, device: torch.device) -> None:
+        self._policy = policy
+        self._device = device
+        self._state = torch.empty(0)
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        if len(self._state) != len(obs):
+            self._state = torch.zeros((len(obs), getattr(self._policy, "state_size", 0)), device=self._device)
+        seen, opening = (transfer.upload(array, self._device)[None] for array in (obs, starts))
+        distribution, values, self._state = self._policy(seen, self._state, opening)
+        traces = dict(zip(("value of game reward", "value of bonus"), values[0].cpu().numpy().T, strict=False))
+        continuous = isinstance(distribution, distributions.Gaussian)
+        uniform = random.random(distribution.mean.shape if continuous else (1, len(obs)))
+        actions = distribution.sample(transfer.upload(uniform, self._device))[0].cpu().numpy()
+        if continuous:
+            return Decision(actions, "mean action", distribution.mean[0].cpu().numpy(), traces, are_probabilities=False)
+        return Decision(actions, "action probabilities", distribution.log_probs[0].exp().cpu().numpy(), traces)
+
+
+class QPlayer:
+    """Acts greedily on a Q-network in eval mode, but for a chance `epsilon`. Bootstrapped heads vote."""
+
+    def __init__(
+        self, network: Any, device: torch.device, epsilon: float, optimism: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._network = network
+        self._device = device
+        self._epsilon = epsilon
+        self._optimism = optimism
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        network = self._network
+        seen = transfer.upload(obs, self._device)
+        estimate = network(seen)
+        each = network.by_member(estimate.q).cpu().numpy()
+        if self._optimism:
+            each = each + self._optimism(seen).cpu().numpy()
+        q = each.mean(0)
+        actions = selection.epsilon_greedy(lambda: selection.vote(each, random), q.shape, self._epsilon, random)
+        outcomes = network.head.outcomes(estimate, transfer.upload(np.tile(actions, network.members), self._device))
+        shown: Any = outcomes and tuple(network.by_member(x).transpose(0, 1).flatten(1).cpu().numpy() for x in outcomes)
+        title = "Q-values" + " with optimism" * bool(self._optimism)
+        return Decision(actions, title, q, {"highest Q-value": q.max(1)}, are_probabilities=False, outcomes=shown)
+
+
+class ShowingBonus:
+    """Adds to the traces of a player of one game the raw bonus of the step that led to each observation."""
+
+    def __init__(self, player: Player, bonus: Bonus, device: torch.device) -> None:
+        self._player = player
+        self._bonus = bonus
+        self._device = device
+        self._last: tuple[States, Tensor] | None = None
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        decision = self._player.act(obs, starts, random)
+        bonus = self._bonus
+        frames = transfer.upload(obs[:, -bonus.setup.frame_shape[0] :].copy(), self._device)
+        keys = bonus.key(States(frames=frames, envs=list(range(len(obs))), starts=bool(starts.all())))
+        here = States(frames=frames, keys=checked(keys, len(obs), dtype=torch.long))
+        before = self._last
+        self._last = (here, transfer.upload(decision.actions, self._device))
+        now, actions = self._last if before is None or starts.all() else before  # the first step has none before it
+        never = torch.zeros(len(obs), dtype=torch.bool, device=self._device)
+        steps = Transitions(
+            state=now, actions=actions, next_state=here, terminated=never, truncated=never, precomputed=None
+        )
+        return decision._replace(traces=decision.traces | {"raw bonus": checked(bonus.reward(steps), len(obs)).numpy()})

@@ -1,0 +1,91 @@
+"""From a trainer's command line to its config and run folder."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from atarilab.config import flags, presets
+from atarilab.environments import games
+from atarilab.errors import UsageError
+from atarilab.runs import checkpoints, folder
+from atarilab.runs import config as config_files
+from atarilab.storage import files
+
+C = TypeVar("C", bound=config_files.RunConfig)
+Inherit = Callable[[checkpoints.Checkpoint], dict[str, Any]]
+
+_RUN_FLAGS_HELP = """
+
+--config NAME_OR_PATH: a preset ({presets}) or your own TOML file. Flags win over it.
+
+--run-dir DIR: where the run is kept (default: a new folder under runs/). If DIR holds this run, it continues.
+
+--resume [DIR]: continue DIR (default: the latest run) with its saved settings.
+
+--allow-import: with --resume, import the environment's module or the bonus's file that the run names.
+"""
+
+
+class _RunFlags(argparse.ArgumentParser):
+    """The flags that choose the defaults of all the others, and so are read first."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("--config")
+        self.add_argument("--run-dir", "--run_dir", type=Path)
+        self.add_argument("--resume", nargs="?", const="")
+        self.add_argument("--allow-import", "--allow_import", action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _with_source(values: dict[str, Any], init_from: str, run_dir: Path | None, inherit: Inherit) -> dict[str, Any]:
+    """`values`, with the network and the privileges of the checkpoint `init_from`, and by default its Atari game."""
+    begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
+    source, _ = checkpoints.locate(begun or files.expand(init_from))
+    note = source.config.get("init_note", "")
+    if not begun and (used := config_files.privileges(source.config)):
+        note = f"began with weights of {source.step:,} steps, whose training {used}"
+    game = games.atari_game(str(source.config.get("env")))
+    return ({"env": game} if game else {}) | values | inherit(source) | ({"init_note": note} if note else {})
+
+
+def parse_trainer(
+    cls: type[C],
+    algorithm: str,
+    presets_folder: Path,
+    argv: Sequence[str] | None,
+    description: str | None,
+    inherit: Inherit | None = None,
+) -> tuple[C, Path | None]:
+    """The config (defaults, then saved settings, then --config, then flags) and the run folder, if one is named.
+
+    `inherit` gives the settings that the network in an --init-from checkpoint needs. Only flags win over them.
+    """
+    chosen, rest = _RunFlags().parse_known_args(argv)
+    run_dir: Path | None = chosen.run_dir and files.expand(chosen.run_dir)
+    values: dict[str, Any] = {}
+    if chosen.resume is not None:
+        named = files.expand(chosen.resume) if chosen.resume else None
+        if named and run_dir and named.resolve() != run_dir.resolve():
+            raise UsageError("--resume and --run-dir name different folders. To branch off a run, use --init-from.")
+        run_dir = named or run_dir or folder.latest(algorithm)
+        if run_dir is None or not folder.holds_run(run_dir):
+            raise UsageError(f"no {algorithm} run to resume in {run_dir or folder.RUNS}. Drop --resume to start one.")
+        values |= folder.saved_settings(run_dir, algorithm)
+        for name in [] if chosen.allow_import else config_files.imports_code(values):
+            if not {values[name], f"--{name}={values[name]}"} & set(rest):
+                raise UsageError(
+                    f"{run_dir} runs code: its {name} is {values[name]!r}. If you trust it: --allow-import."
+                )
+    if chosen.config is not None:
+        values |= presets.read_preset(chosen.config, presets_folder, cls)
+    names = ", ".join(sorted(path.stem for path in presets_folder.glob("*.toml")))
+    config = flags.parse(cls.draft(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
+    if inherit and config.init_from and chosen.resume is None:
+        config = flags.parse(cls.draft(_with_source(values, config.init_from, run_dir, inherit)), rest, None)
+    if run_dir is not None:
+        folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
+    return config, run_dir

@@ -1,0 +1,1 @@
+"""The machine's limits, signals and worker processes. Nothing here imports torch."""
