@@ -1,4 +1,4 @@
-"""The vector env beside ale-py's own `AtariVectorEnv`, with no network: steps a second on Montezuma's Revenge."""
+"""The vector env beside ale-py's C++ AtariVectorEnv: environment steps/s under random actions, on the same cores."""
 
 import contextlib
 import time

@@ -22,7 +22,9 @@ _GAMES_HEADER = b"step,seconds,score,length,rooms,timed_out\n"
 class Logs:
     """Appends to a run's logs, having first cut whatever was written after the checkpoint it continues from."""
 
-    def __init__(self, run_dir: Path, step: int = 0, sizes: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, run_dir: Path, step: int = 0, sizes: Mapping[str, int] | None = None, checkpoint_step: int | None = None
+    ) -> None:
         self._dir = run_dir
         self._sizes = sizes or {}
         self._files: dict[str, BinaryIO] = {}

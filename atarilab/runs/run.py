@@ -82,7 +82,7 @@ class Run:
                 states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.init_kwargs}
                 self.ranks.broadcast((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
             stack.enter_context(self._stop)
-            self.logs = writer.Logs(self.dir, self._logged_step, self._log_sizes)
+            self.logs = writer.Logs(self.dir, self._logged_step, self._log_sizes, checkpoint_step=self.step)
             stack.callback(self.logs.close)
             now = time.monotonic()
             self._origin = now - self._seconds
