@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 # Three minutes of RND on Montezuma's Revenge, then a video. Running it again trains the same run further.
 demo: $(VENV)/requirements.installed
@@ -11,6 +11,10 @@ demo: $(VENV)/requirements.installed
 
 test: $(VENV)/requirements-dev.installed
 	$(BIN)/python -m pytest -n 2
+
+# The tests that take under a second each.
+quick: $(VENV)/requirements-dev.installed
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff check .
