@@ -19,6 +19,7 @@ from atarilab.analysis import curves, plots, records, references
 from atarilab.config import flags
 from atarilab.config.settings import PositiveCount, Settings
 from atarilab.errors import UsageError, exit_status
+from atarilab.logs import reading, sheets
 from atarilab.runs import folder
 from atarilab.storage import files
 
@@ -107,11 +108,6 @@ def draw(found: Sequence[Line], axis: str) -> Figure:
     return figure
 
 
-def _text(cell: str) -> str:
-    """A spreadsheet must not take a user's name for a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def write_csv(found: Sequence[Line], axis: str, path: Path) -> None:
     """The thick lines and their bands."""
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -120,7 +116,7 @@ def write_csv(found: Sequence[Line], axis: str, path: Path) -> None:
         for panel, label, band, _ in found:
             for numbers in zip(band.x, *band.y, strict=True) if band else ():
                 cells = ["" if math.isnan(number) else f"{number:.10g}" for number in numbers]
-                writer.writerow([_text(label), _text(panel), band and band.runs, *cells])
+                writer.writerow([sheets.as_text(label), sheets.as_text(panel), band and band.runs, *cells])
 
 
 def print_ends(found: Sequence[Line], axis: str) -> None:
@@ -144,9 +140,31 @@ def print_ends(found: Sequence[Line], axis: str) -> None:
     rich.console.Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
+def _read_runs(names: Sequence[str]) -> list[records.Record]:
+    """A run that cannot be read is left out with a warning, unless none can."""
+    runs = []
+    errors = []
+    for path in records.find_folders(names):
+        try:
+            run = records.Record(path)
+            if reading.EPISODES in run.missing_logs:
+                raise UsageError(f"{path} has no {reading.EPISODES}. Restore it from a copy.")
+            runs.append(run)
+        except (UsageError, OSError) as error:
+            errors.append(error)
+    if errors and not runs:
+        raise errors[0]
+    for cause in errors:
+        _warn(f"a run is left out: {cause}")
+    for run in runs:
+        if run.missing_games:
+            _warn(f"{run.path / reading.EPISODES} lacks {run.missing_games:,} of the run's games.")
+    return runs
+
+
 def compare(options: Options) -> list[Line]:
     """Writes the three files, and returns what they show."""
-    runs = records.find(options.runs)
+    runs = _read_runs(options.runs)
     protocols = {run.protocol: run.path for run in reversed(runs) if run.is_atari}
     if len(protocols) > 1:
         examples = "".join(f"\n  {path}: {protocol}" for protocol, path in protocols.items())
@@ -158,7 +176,7 @@ def compare(options: Options) -> list[Line]:
     if stem.suffix.lower() in _FORMATS:
         stem = stem.with_suffix("")
     png, pdf, table = (Path(f"{stem}{ending}") for ending in _FORMATS)
-    if folder.holds_run(table.parent) and table.name in ("episodes.csv", "evaluations.csv"):
+    if folder.holds_run(table.parent) and table.name in (reading.EPISODES, reading.EVALUATIONS):
         raise UsageError(f"--out {options.out} would overwrite a run's log. Choose another name.")
     with files.writing_for_user(png), plots.styled():
         figure = draw(found, options.x)

@@ -14,6 +14,17 @@ _HARD_GAMES = {"montezuma_revenge", "pitfall", "private_eye", "venture", "gravit
 _HARD_PATIENCE = 25_000_000  # RND averages about 500 on Montezuma's Revenge by then
 _PATIENCE = {"rnd": 2_000_000, "dqn": 1_000_000, "a3c": 10_000_000, "route": 1_000_000}
 _LEAST_GAMES = 10
+SERIES = (
+    "advantage/share_int",
+    "bonus/game_reward",
+    "bonus/normalised",
+    "policy/action_entropy",
+    "policy/entropy",
+    "policy/kl",
+    "q/mean",
+    "route/points",
+)
+"""The metrics that the checks read."""
 
 
 class Finding(NamedTuple):
@@ -69,7 +80,20 @@ def usual_patience(run: Record) -> int:
     return _HARD_PATIENCE if run.env in _HARD_GAMES else _PATIENCE.get(run.algorithm, _HARD_PATIENCE)
 
 
+def _logs_incomplete(case: Case) -> Finding | None:
+    run = case.run
+    if run.missing_logs:
+        evidence = f"The folder has no {' and no '.join(run.missing_logs)}."
+    elif run.missing_games:
+        evidence = f"episodes.csv lacks {run.missing_games:,} of the games that the run has finished."
+    else:
+        return None
+    return Finding("The logs are incomplete", evidence, "Restore them from a copy: this page shows only what is left.")
+
+
 def _too_early(case: Case) -> Finding | None:
+    if _logs_incomplete(case):  # the run may be much older than its logs say
+        return None
     step = case.run.step
     games = len(case.run.games.scores)
     budget = case.run.config["total_steps"]
@@ -192,6 +216,7 @@ def _values_diverge(case: Case) -> Finding | None:
 
 
 _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
+    _logs_incomplete,
     _score_fell,
     _no_route,
     _values_diverge,
@@ -206,6 +231,7 @@ _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
 
 def diagnose(run: Record, visit_map: VisitMap, patience: int = 0) -> tuple[str, list[Finding]]:
     """A verdict in one sentence, and the findings behind it. A `patience` of 0 means the usual one."""
+    run.load_series(SERIES)
     case = Case(run, visit_map, patience or usual_patience(run))
     found = [finding for check in _CHECKS if (finding := check(case))]
     trend = "has risen, and then levelled off" if case.risen else "has not risen"

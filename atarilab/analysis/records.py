@@ -1,8 +1,7 @@
 """Reading run folders, live ones too."""
 
-import csv
 import dataclasses
-import json
+import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from atarilab.config import presets
+from atarilab.config.settings import Count, Fraction, PositiveCount, Settings
 from atarilab.environments import games
 from atarilab.errors import UsageError
-from atarilab.logs import writer
+from atarilab.logs import reading
 from atarilab.logs.scoreboard import SCORE_WINDOW
-from atarilab.runs import config as config_files
 from atarilab.runs import folder
 from atarilab.storage import files
 
@@ -22,29 +21,26 @@ PROTOCOL = ("sticky_prob", "noop_max", "frame_skip", "life_loss_terminal", "max_
 """The settings that change what a score means."""
 
 
-def _whole_lines(path: Path) -> list[str]:
-    """A live run may be in the middle of its last line."""
-    return path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []
-
-
 @dataclasses.dataclass(frozen=True)
 class Games:
-    """The columns of episodes.csv or evaluations.csv."""
+    """The columns of episodes.csv or evaluations.csv, in the order of the steps."""
 
     steps: np.ndarray
     seconds: np.ndarray
     scores: np.ndarray
+    timed_out: int = 0
+    """How many of the games the step cap ended."""
 
     @classmethod
     def read(cls, path: Path) -> "Games":
-        try:
-            rows = [
-                [float(row[name]) for name in ("step", "seconds", "score")]
-                for row in csv.DictReader(_whole_lines(path))
-            ]
-        except (KeyError, TypeError, ValueError):
-            raise UsageError(f"{path} is not as a trainer wrote it. Restore it from a copy.") from None
-        return cls(*np.array(rows).reshape(-1, 3).T)
+        """A file that does not exist has no games."""
+        columns = reading.read_games(path, ("step", "seconds", "score", "timed_out"))
+        return cls(
+            steps=columns["step"],
+            seconds=columns["seconds"],
+            scores=columns["score"],
+            timed_out=int(np.nansum(columns["timed_out"])),
+        )
 
     def running_mean(self, window: int = SCORE_WINDOW) -> np.ndarray:
         """After each game, the mean of the last `window`."""
@@ -59,13 +55,28 @@ class Games:
         return Games(steps, self.seconds[first], np.bincount(index, self.scores) / np.bincount(index))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Readable(Settings):
+    """The types of the settings that are computed with here."""
+
+    total_steps: PositiveCount
+    sticky_prob: Fraction
+    noop_max: Count
+    frame_skip: PositiveCount
+    life_loss_terminal: bool
+    max_episode_steps: Count
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     """A user may have edited it, to go on with a budget such as "200k"."""
     config = presets.read_toml(path)
     for name in (*PROTOCOL, "env", "seed", "total_steps"):
         if name not in config:
             raise UsageError(f"{path} lacks {name}. Put it back, or resume the run, which rewrites the file.")
-    return config | {"total_steps": config_files.RunConfig.read("total_steps", config["total_steps"])}
+    try:
+        return config | {name: _Readable.read(name, config[name]) for name in (*PROTOCOL, "total_steps")}
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
 
 
 class Record:
@@ -80,26 +91,42 @@ class Record:
         self.config = _read_config(path / "config.toml")
         self.env = str(self.config.get("env"))
         self.is_atari = games.atari_game(self.env) is not None
-        try:
-            self.points: list[dict[str, Any]] = list(map(json.loads, _whole_lines(path / "metrics.jsonl")))
-        except ValueError:
-            raise UsageError(
-                f"{path / 'metrics.jsonl'} is not as a trainer wrote it. Restore it from a copy."
-            ) from None
-        self.step = int(self.points[-1]["step"]) if self.points else 0
-        self.seconds = float(self.points[-1]["seconds"]) if self.points else 0.0
-        self.games = Games.read(path / writer.EPISODES)
-        self.evaluations = Games.read(path / writer.EVALUATIONS)
+        self.last_point = reading.last_point(path / reading.METRICS) or {"step": 0, "seconds": 0.0}
+        self.games = Games.read(path / reading.EPISODES)
+        self.evaluations = Games.read(path / reading.EVALUATIONS)
+        self.step = int(self.games.steps.max(initial=self.last_point["step"]))
+        self.seconds = float(self.last_point["seconds"])
+        if self.step > self.last_point["step"]:
+            self.seconds = float(self.games.seconds[-1])
+        self._series: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    @functools.cached_property
+    def points(self) -> list[dict[str, Any]]:
+        """Every object of metrics.jsonl. For a long run, `series` takes far less memory."""
+        return reading.read_points(self.path / reading.METRICS)
+
+    @property
+    def missing_logs(self) -> list[str]:
+        """Those of the logs that every trainer makes at its start, and the folder lacks."""
+        return [name for name in (reading.METRICS, reading.EPISODES) if not (self.path / name).is_file()]
+
+    @property
+    def missing_games(self) -> int:
+        """How many more games the last log point counts than episodes.csv holds."""
+        counted = self.last_point.get("score/games")
+        return max(int(counted) - len(self.games.scores), 0) if isinstance(counted, int | float) else 0
 
     @property
     def protocol(self) -> str:
         """In words."""
-        sticky, noops, skip, life_loss, cap = (self.config.get(name) for name in PROTOCOL)
+        config = self.config
+        cap = config["max_episode_steps"]
         limit = f"cap {cap:,} steps" if cap else "no step cap"
         if not self.is_atari:
             return f"its own rules, {limit}"
-        lives = f"life loss {'not ' * (not life_loss)}terminal"
-        return f"sticky {sticky:g}, no-ops {noops}, {skip} frames a step, {lives}, {limit}"
+        actions = f"sticky {config['sticky_prob']:g}, no-ops {config['noop_max']}, {config['frame_skip']} frames a step"
+        lives = "life loss terminal" if config["life_loss_terminal"] else "life loss not terminal"
+        return f"{actions}, {lives}, {limit}"
 
     @property
     def follows_route(self) -> bool:
@@ -115,10 +142,21 @@ class Record:
         """Outside Atari, a step is a frame."""
         return int(self.config["frame_skip"]) if self.is_atari else 1
 
+    def load_series(self, names: Iterable[str]) -> None:
+        """Reads in one pass over metrics.jsonl what `series` would read in one pass each."""
+        unread = set(names) - self._series.keys()
+        if not unread:
+            return
+        steps, columns = reading.read_series(self.path / reading.METRICS, unread)
+        for name in unread:
+            values = columns.pop(name, np.empty(0))
+            logged = np.flatnonzero(~np.isnan(values))
+            self._series[name] = (steps, values) if len(logged) == len(steps) else (steps[logged], values[logged])
+
     def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which `name` was logged, and its values."""
-        steps, values = np.array([(p["step"], p[name]) for p in self.points if name in p], float).reshape(-1, 2).T
-        return steps, values
+        self.load_series([name])
+        return self._series[name]
 
     def recent(self, name: str, average: Callable[[np.ndarray], Any] = np.median) -> float:
         """The average of the last fifth of a series, or NaN, which fails every comparison, if there is none."""
@@ -126,12 +164,17 @@ class Record:
         return float(average(values[-max(len(values) // 5, 1) :])) if len(values) else np.nan
 
 
-def find(names: Iterable[str]) -> list[Record]:
-    """The runs in or under the folders `names`, each once."""
+def find_folders(names: Iterable[str]) -> list[Path]:
+    """The run folders in or under the folders `names`, each once."""
     found: dict[Path, Path] = {}
     for path in map(files.expand, names):
         runs = sorted(file.parent for file in path.rglob("run.json") if folder.holds_run(file.parent))
         if not runs and not path.is_file():  # a shell pattern such as runs/* also matches stray files
             raise UsageError(f"there is no run in {path}. Name run folders, or folders that hold them.")
         found |= {run.resolve(): run for run in runs}
-    return [Record(path) for path in found.values()]
+    return list(found.values())
+
+
+def find(names: Iterable[str]) -> list[Record]:
+    """The runs in or under the folders `names`, each once."""
+    return [Record(path) for path in find_folders(names)]

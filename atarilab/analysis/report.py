@@ -111,6 +111,9 @@ def report(options: Options) -> Path:
     if path is None:
         raise UsageError(f"there is no run under {folder.RUNS}/. Name a run folder.")
     run = Record(path)
+    if len(run.missing_logs) > 1:
+        raise UsageError(f"{path} has no {' and no '.join(run.missing_logs)}. Restore the logs from a copy.")
+    run.load_series([*findings.SERIES, *report_charts.SERIES])
     out = files.expand(options.out) if options.out else path / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out {out} must end in .html.")

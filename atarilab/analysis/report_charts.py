@@ -30,6 +30,8 @@ _DIAGNOSTICS = {
     "Gradient norm": (("optimiser/grad_norm",), True),
     "Steps a second": (("steps_per_s",), False),
 }
+SERIES = tuple(name for names, _ in _DIAGNOSTICS.values() for name in names)
+"""The metrics that are charted."""
 
 
 def _png(figure: Figure) -> bytes:
@@ -81,7 +83,8 @@ def scores(run: Record) -> bytes:
 
 def diagnostics(run: Record) -> bytes | None:
     """A small chart for each kind of figure that the run logs."""
-    logged = {name for point in run.points for name in point}
+    run.load_series(SERIES)
+    logged = {name for name in SERIES if len(run.series(name)[0])}
     charts = {title: chart for title, chart in _DIAGNOSTICS.items() if logged & set(chart[0])}
     if not charts:
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -12,48 +13,56 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from atarilab.environments.games import Game
+from atarilab.logs import reading, rewinding
+from atarilab.logs.reading import EPISODES, EVALUATIONS, METRICS
 from atarilab.opencv import cv2
-
-EPISODES = "episodes.csv"
-EVALUATIONS = "evaluations.csv"
-_GAMES_HEADER = b"step,seconds,score,length,rooms,timed_out\n"
 
 
 class Logs:
-    """Appends to a run's logs, having first cut whatever was written after the checkpoint it continues from."""
+    """Appends to a run's logs, having first set aside whatever was written after the checkpoint it continues from.
+
+    `step` is that of the checkpoint's last log point, and `sizes` is what `sync` returned for the checkpoint.
+    """
 
     def __init__(
         self, run_dir: Path, step: int = 0, sizes: Mapping[str, int] | None = None, checkpoint_step: int | None = None
     ) -> None:
         self._dir = run_dir
-        self._sizes = sizes or {}
-        self._files: dict[str, BinaryIO] = {}
-        for name in ("metrics.jsonl", EPISODES, EVALUATIONS):
-            if name != EVALUATIONS or (run_dir / name).exists():
-                self._open(name)
+        self._saved_sizes = sizes or {}
+        names = [EPISODES, METRICS]  # flushed in this order, so that a log point never counts games that are not there
+        if EVALUATIONS in self._saved_sizes or (run_dir / EVALUATIONS).exists():
+            names.append(EVALUATIONS)
+        self._ends = rewinding.rewind(run_dir, names, self._saved_sizes, checkpoint_step)
+        self._files: dict[str, BinaryIO] = {name: (run_dir / name).open("ab") for name in names}
         # TensorBoard reads event files in the order of their names, which begin with the second they were made in.
         if any(run_dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
         self.tensorboard = SummaryWriter(str(run_dir), purge_step=step + 1)
 
-    def _open(self, name: str) -> BinaryIO:
-        if name not in self._files:
-            file = self._files[name] = (self._dir / name).open("ab")
-            if file.seek(file.truncate(min(file.tell(), self._sizes.get(name, 0)))) == 0 and name.endswith(".csv"):
-                file.write(_GAMES_HEADER)
-        return self._files[name]
+    def _append(self, name: str, step: int, line: bytes) -> None:
+        self._files[name].write(line)
+        self._ends[name].add(step)
 
     def write_games(self, games: Iterable[tuple[int, Game]], seconds: float, name: str = EPISODES) -> None:
-        """One row for each (step at which it ended, game)."""
-        file = self._open(name)
-        for step, game in games:
-            row = f"{step},{seconds:.1f},{game.score:.12g},{game.length},{len(game.rooms) or ''},{game.timed_out:d}\n"
-            file.write(row.encode())
+        """One row for each (step at which it ended, game), in the order of the steps."""
+        if name not in self._files:
+            self._ends |= rewinding.rewind(self._dir, [name], self._saved_sizes, checkpoint_step=None)
+            self._files[name] = (self._dir / name).open("ab")
+        for step, game in sorted(games, key=lambda pair: pair[0]):
+            line = reading.game_line(
+                step=step,
+                seconds=seconds,
+                score=game.score,
+                length=game.length,
+                rooms=len(game.rooms) or math.nan,
+                timed_out=game.timed_out,
+            )
+            self._append(name, step, line)
 
     def write_point(self, step: int, seconds: float, metrics: Mapping[str, float]) -> None:
         """One log point, under the same names in metrics.jsonl and TensorBoard."""
         point = {"seconds": round(seconds, 3), **metrics}
-        self._files["metrics.jsonl"].write(json.dumps({"step": step, **point}).encode() + b"\n")
+        self._append(METRICS, step, json.dumps({"step": step, **point}).encode() + b"\n")
         for name, value in point.items():
             self.tensorboard.add_scalar(name, value, step)
         self._flush()
@@ -69,11 +78,14 @@ class Logs:
             file.flush()
 
     def sync(self) -> dict[str, int]:
-        """Puts the logs on disk, and returns the sizes for a checkpoint to remember."""
+        """Puts the logs on disk, and returns their sizes and last steps for a checkpoint to remember."""
         self._flush()
         for file in self._files.values():
             os.fsync(file.fileno())
-        return {name: file.tell() for name, file in self._files.items()}
+        sizes = {name: file.tell() for name, file in self._files.items()}
+        for name, end in self._ends.items():
+            sizes |= end.entries(name)
+        return sizes
 
     def close(self) -> None:
         """Flushes and closes every log."""
