@@ -13,11 +13,13 @@ import gymnasium
 import numpy as np
 from ale_py import roms
 
-from atarilab.config.settings import Count, Fraction, PositiveCount, Range, Settings
-from atarilab.environments import adapter, games, rooms, shrinking
+from atarilab.config.settings import Count, Fraction, Range, Settings
+from atarilab.environments import adapter, games, rooms, scores, shrinking
 from atarilab.opencv import cv2
 
 FRAMES_PER_SECOND = 60
+
+NoopCount = Annotated[int, Range(0, 10_000)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +28,14 @@ class EnvConfig(Settings):
 
     sticky_prob: Fraction = 0.25
     """Chance, on every frame, that the previous frame's action is repeated instead of the chosen one."""
-    noop_max: Count = 0
-    """A game starts with 1 to this many frames of doing nothing. 0 turns that off."""
-    frame_skip: PositiveCount = 4
-    """Frames per step. The agent sees the pixelwise maximum of the last two."""
-    frame_stack: PositiveCount = 4
-    """Observed frames in one observation."""
+    noop_max: NoopCount = 0
+    """A game starts with 1 to this many frames of doing nothing (at most 10,000). 0 turns that off."""
+    frame_skip: Annotated[int, Range(1, 1000)] = 4
+    """Frames per step (at most 1,000). The agent sees the pixelwise maximum of the last two."""
+    frame_stack: Annotated[int, Range(1, 256)] = 4
+    """Observed frames in one observation (at most 256)."""
     frame_size: Annotated[int, Range(1, 210)] = 84
-    """Height and width of an observed frame. Outside Atari, only sides longer than 128 are shrunk to this."""
+    """Height and width of an observed frame (at most 210). Outside Atari, only sides over 128 are shrunk to this."""
     life_loss_terminal: bool = False
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 4500
@@ -46,8 +48,8 @@ class ClassicEnvConfig(EnvConfig):
 
     sticky_prob: Fraction = 0.0
     """Chance, on every frame, that the previous frame's action is repeated instead of the chosen one."""
-    noop_max: Count = 30
-    """A game starts with 1 to this many frames of doing nothing. 0 turns that off."""
+    noop_max: NoopCount = 30
+    """A game starts with 1 to this many frames of doing nothing (at most 10,000). 0 turns that off."""
     life_loss_terminal: bool = True
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 27_000
@@ -57,7 +59,8 @@ class ClassicEnvConfig(EnvConfig):
 class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     """One game. Observations are uint8 [stack, size, size], newest last, zeros before the episode's start.
 
-    Rewards are raw. Stickiness is drawn here, not in the emulator, whose saved state omits the held action.
+    Rewards are raw points, and go on counting where the game's own counter rolls over. Stickiness is drawn here, not
+    in the emulator, whose saved state omits the held action.
     """
 
     _held: int
@@ -68,6 +71,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
 
     def __init__(self, game: str, config: EnvConfig, render_mode: str | None = None) -> None:
         self.config = config
+        self._game = game
         self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": FRAMES_PER_SECOND}
         cv2.setNumThreads(0)  # frames are too small to share among threads
@@ -97,7 +101,8 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
             self.ale.restoreState(self._power_on)
         if seed is not None or not self._between_lives:
             self.ale.reset_game()
-            for _ in range(self.np_random.integers(1, self.config.noop_max + 1) if self.config.noop_max else 0):
+            noops = self.np_random.integers(1, self.config.noop_max + 1) if self.config.noop_max else 0
+            for _ in range(noops):
                 self.ale.act(ale_py.Action.NOOP)
                 if self.ale.game_over():
                     self.ale.reset_game()
@@ -121,9 +126,11 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._lives = self.ale.lives()
         life_lost = self.config.life_loss_terminal and self._lives < lives
         self._between_lives = life_lost and not (game_over or timed_out)
-        info = self._info(self._tracker.note(died=self._lives < lives))
+        room = self._tracker.note(died=self._lives < lives)
+        info = self._info(room)
         if game_over or timed_out:
-            info["game"] = games.Game(self._score, self._length, timed_out, *self._tracker.record())
+            visited, trail = self._tracker.record()
+            info["game"] = games.Game(self._score, self._length, timed_out, rooms=visited, trail=trail)
         return obs, reward, game_over or life_lost, timed_out and not life_lost, info
 
     def play(self, action: int, sticky_prob: float) -> float:
@@ -147,7 +154,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         ale.getScreenGrayscale(screen)
         if pooled:
             np.maximum(screen, earlier, out=screen)
-        return float(reward)
+        return float(scores.true_reward(self._game, reward))
 
     def observe(self) -> np.ndarray:
         """Adds the `screen` to the stack, and returns the observation."""
@@ -257,7 +264,8 @@ def describe(env_id: str, config: EnvConfig) -> str:
     if not games.atari_game(env_id):
         return f"{env_id}: not Atari, so its own rules, {cap}"
     size = config.frame_size
+    life_loss = "terminal" if config.life_loss_terminal else "not terminal"
     return (
         f"{env_id}: sticky {config.sticky_prob:g}, no-ops {config.noop_max}, {config.frame_skip} frames a step, "
-        f"{config.frame_stack}x{size}x{size}, life loss {'' if config.life_loss_terminal else 'not '}terminal, {cap}"
+        f"{config.frame_stack}x{size}x{size}, life loss {life_loss}, {cap}"
     )

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envs
-from atarilab.environments import games, shrinking
+from atarilab.environments import games, scores, shrinking
 from atarilab.errors import UsageError
 
 PLAIN = envs.EnvConfig(sticky_prob=0)
@@ -167,3 +167,77 @@ def test_unsupported_environments_are_refused_by_name():
         envs.make_env("brekout")
     with pytest.raises(UsageError, match="not a path"):
         envs.make_env("./game:Id")
+
+
+def rewards_after(env, ram, steps=150, seed=0):
+    """The rewards that are not 0, and the last step's info, once the score counter has been set to `ram`."""
+    actions = np.random.default_rng(seed).integers(env.action_space.n, size=30 + steps)
+    env.reset(seed=0)
+    for action in actions[:30]:
+        env.step(action)
+    for address, value in ram.items():
+        env.ale.setRAM(address, value)
+    results = [env.step(action) for action in actions[30:]]
+    return [reward for _, reward, *_ in results if reward], results[-1][4]
+
+
+@pytest.mark.parametrize(
+    ("game", "ram", "full"),
+    [
+        ("asterix", {0x5E: 0x99, 0x5F: 0x99, 0x60: 0x50}, 1_000_000),
+        ("phoenix", {0x49: 0x99, 0x48: 0x99, 0x47: 0x90}, 1_000_000),
+        ("carnival", {0x2D: 0x99, 0x2E: 0x99}, 100_000),
+        ("wizard_of_wor", {0x08: 0x99, 0x06: 0x99}, 200_000),
+        ("frogger", {0x4C: 0x99, 0x4E: 0x99}, 10_000),
+        ("atlantis", {0x21: 0x99, 0x23: 0x99, 0x22: 0x99}, 100_000_000),
+    ],
+)
+def test_the_score_counts_on_where_the_games_counter_rolls_over(game, ram, full):
+    rewards, info = rewards_after(envs.make_env(game, envs.EnvConfig(sticky_prob=0, max_episode_steps=180)), ram)
+    assert min(rewards) > 0
+    assert full <= info["game"].score < full * 1.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("game", "ram", "short_by"),
+    [("hero", {0x37: 0x99, 0x38: 0x99, 0x39: 0x50}, 50), ("kung_fu_master", {0x18: 0x99, 0x19: 0x99, 0x1A: 0}, 100)],
+)
+def test_a_counter_that_fills_with_other_signs_stops_at_a_million(game, ram, short_by):
+    (_setting_it, *rewards), _ = rewards_after(envs.make_env(game, PLAIN), ram, steps=400, seed=12)
+    assert rewards == [short_by]
+
+
+def test_a_rollover_pays_the_same_in_a_restored_game():
+    original, copy = envs.make_env("asterix"), envs.make_env("asterix")
+    rewards_after(original, {0x5E: 0x99, 0x5F: 0x99, 0x60: 0x50}, steps=1)
+    copy.load_state_dict(original.state_dict())
+    expected, found = ([env.step(0)[1] for _ in range(150)] for env in (original, copy))
+    assert found == expected
+    assert set(found) == {0, 50}
+
+
+@pytest.mark.parametrize("game", ["skiing", "journey_escape"])
+def test_real_penalties_stay(game):
+    rewards, _ = rewards_after(envs.make_env(game), {}, steps=100)
+    assert max(rewards) < 0
+
+
+def test_every_game_that_rolls_over_is_a_game():
+    assert [name for name in scores.WRAPS_AT if games.atari_game(name) != name] == []
+
+
+@pytest.mark.parametrize("protocol", [envs.EnvConfig, envs.ClassicEnvConfig])
+@pytest.mark.parametrize(
+    ("name", "limit"), [("noop_max", 10_000), ("frame_skip", 1000), ("frame_stack", 256), ("frame_size", 210)]
+)
+def test_a_setting_that_would_hang_is_refused_with_its_limit(protocol, name, limit):
+    assert getattr(protocol(**{name: limit}), name) == limit
+    with pytest.raises(UsageError, match=f"at most {limit}"):
+        protocol(**{name: limit + 1})
+
+
+@pytest.mark.parametrize("name", ["ALE/MsPacman-ram-v5", "MsPacman-ramNoFrameskip-v4", "ms_pacman_ram"])
+def test_a_ram_id_is_refused_as_one(name):
+    with pytest.raises(UsageError, match=r"RAM observations.*--env ms_pacman"):
+        envs.make_env(name)

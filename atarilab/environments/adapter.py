@@ -1,7 +1,9 @@
 """Gives any Gymnasium environment the interface of the Atari one: arrays, whole-game records, saved state."""
 
+import contextlib
 import importlib
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -11,8 +13,20 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from atarilab.environments import conversion, games
+from atarilab.environments import conversion, games, interface
 from atarilab.errors import UsageError, suggest
+
+
+def _unknown(env_id: str) -> UsageError:
+    game = games.atari_game(re.sub(r"[-_]?ram(?=(noframeskip|deterministic)?(-v\d)?$)", "", env_id.lower()))
+    if game:
+        return UsageError(
+            f"--env {env_id} asks for RAM observations, and ale-py has no such ids any more. For the screen, use "
+            f'--env {game}.\nFor RAM, register the game with obs_type="ram": see docs/own-environments.md.'
+        )
+    known = games.known_ids()
+    hint = suggest(env_id, known) or suggest(games.bare_name(env_id), known)
+    return UsageError(f"unknown environment {env_id!r}.{hint} For your own, use --env module:Id.")
 
 
 def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
@@ -24,16 +38,23 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
         if importlib.util.find_spec("minigrid") is None:
             raise UsageError(f"--env {env_id} needs MiniGrid: pip install minigrid")
         importlib.import_module("minigrid")
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     try:
-        return gymnasium.make(env_id, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
+        env = gymnasium.make(env_id, **options)
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise UsageError(f"--env {env_id} needs a module that cannot be imported: {error}") from None
+    except (TypeError, AttributeError) as error:
+        if not re.search("must inherit from|incompatible with Gymnasium|must specify an", str(error)):
+            raise  # a fault in the user's own code, which its traceback helps to find
+        raise UsageError(
+            f"--env {env_id} cannot be made. Its class must inherit from gymnasium.Env, not from old Gym's, "
+            "and set observation_space and action_space."
+        ) from None
     except (gymnasium.error.Error, ValueError) as error:
         if env_id.rpartition(":")[2] in gymnasium.registry:
             raise UsageError(f"--env {env_id} cannot be made: {error}") from None
-        known = games.known_ids()
-        hint = suggest(env_id, known) or suggest(games.bare_name(env_id), known)
-        raise UsageError(f"unknown environment {env_id!r}.{hint} For your own, use --env module:Id.") from None
+        raise _unknown(env_id) from None
+    return interface.checked(env, env_id)
 
 
 class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
@@ -66,7 +87,8 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
 
     def _see(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
         if "state_id" in info:
-            self._places.append(int(info["state_id"]))
+            with contextlib.suppress(TypeError, ValueError):  # only an integer makes a trail
+                self._places.append(int(info["state_id"]))
         self._last = self.observe(observation)
         return self._last
 
@@ -75,7 +97,8 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._score = 0.0
         self._actions = []
         self._places = []
-        return self._see(*self._env.reset(seed=seed))
+        observation, info = self._env.reset(seed=seed)
+        return self._see(observation, info)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
@@ -116,7 +139,8 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self.np_random.bit_generator.state = state["random"]
         self._begin(state["seed"])
         for action in state["actions"]:
-            if "game" in self.step(action)[4]:  # only if the environment draws randomness that its seed does not fix
+            *_, info = self.step(action)
+            if "game" in info:  # only if the environment draws randomness that its seed does not fix
                 self._begin(state["seed"])
                 break
         if self._last.tobytes() != state["last"]:

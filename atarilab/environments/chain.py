@@ -30,7 +30,11 @@ class Chain(gymnasium.Env[np.ndarray, Any]):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         wanted = self.state + (1 if (action + self.flips[self.state]) % 2 else -1)
         self.state = min(max(wanted, 0), len(self.flips) - 1)
-        reward = 0.001 if wanted < self.state else 1.0 if wanted > self.state else 0.0
+        reward = 0.0
+        if wanted < self.state:
+            reward = 0.001
+        elif wanted > self.state:
+            reward = 1.0
         return self._observe(), reward, False, False, {"state_id": self.state}
 
     def render(self) -> Any:

@@ -1,16 +1,21 @@
 """Converting between a Gymnasium environment's spaces and the few forms that the networks know."""
 
+from __future__ import annotations  # spaces take no type arguments before Gymnasium 1.4
+
+import textwrap
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from atarilab.environments import interface
 from atarilab.errors import UsageError
 from atarilab.opencv import cv2
 
 _SMALLEST_IMAGE = 16  # a smaller one has little for convolutions to find, and is read as a vector
 _WIDEST_RANGE = 2**16  # wider bounds are nominal, and 256 shades between them would keep nothing
 _LARGEST_IMAGE = 128  # a side longer than this is shrunk
+_NOMINAL_BOUND = 1e9  # an action bound this large stands for none
 
 
 def _is_image(space: spaces.Space[Any]) -> bool:
@@ -47,6 +52,7 @@ class Observer:
     space: spaces.Box[Any]
 
     def __init__(self, env_id: str, space: spaces.Space[Any], frame_size: int) -> None:
+        self._id = env_id
         self._source = space
         self._kept = [(index, leaf) for index, leaf in enumerate(_leaves(space)) if not _is_text(leaf)]
         known = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -66,10 +72,24 @@ class Observer:
             channels, *sides = self._planes(self._image.low).shape
             self._sides = tuple(frame_size if side > _LARGEST_IMAGE else side for side in sides)
             self._low = float(self._image.low.min())
-            self._span = float(self._image.high.max() - self._image.low.min())
+            wide_enough = np.result_type(self._image.dtype, np.float32)  # the span of int8 is no int8
+            self._span = float(np.subtract(self._image.high.max(), self._image.low.min(), dtype=wide_enough))
             self.space = spaces.Box(0, 255, (channels, *self._sides), np.uint8)
 
     def __call__(self, observation: Any) -> np.ndarray:
+        try:
+            converted = self._convert(observation)
+            if converted.shape == self.space.shape:
+                return converted
+        except (TypeError, ValueError, LookupError):
+            pass
+        declared = textwrap.shorten(str(self._source), 120)
+        raise UsageError(
+            f"{self._id} gave {interface.describe(observation)} as an observation, which does not fit its "
+            f"observation_space, {declared}. Make the two agree."
+        )
+
+    def _convert(self, observation: Any) -> np.ndarray:
         parts = _values(self._source, observation)
         if self._image is None:
             return np.concatenate([self._flat(leaf, parts[index]) for index, leaf in self._kept], dtype=np.float32)
@@ -95,7 +115,10 @@ class Observer:
 
 
 class Effector:
-    """Discrete actions count from 0. Continuous ones are a vector, in which -1 and 1 stand for finite bounds."""
+    """Discrete actions count from 0. Continuous ones are a vector, in which -1 and 1 stand for the bounds.
+
+    An entry with a bound that is infinite, or so large as to mean that, arrives as it is.
+    """
 
     space: spaces.Discrete[Any] | spaces.Box
 
@@ -107,11 +130,12 @@ class Effector:
         elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
             self.space = spaces.Box(-1, 1, (space.low.size,), np.float32)
             self.names = [f"action {index}" for index in range(space.low.size)]
-            bounded = space.bounded_below & space.bounded_above
+            nominal = min(_NOMINAL_BOUND, float(np.finfo(space.low.dtype).max))
+            bounded = (abs(space.low) < nominal) & (abs(space.high) < nominal)
             low = np.where(bounded, space.low, -1.0)
             high = np.where(bounded, space.high, 1.0)
-            self._middle = (high + low) / 2
-            self._reach = (high - low) / 2
+            self._middle = high / 2 + low / 2
+            self._reach = high / 2 - low / 2
         else:
             name = "integer Box" if isinstance(space, spaces.Box) else type(space).__name__
             raise UsageError(f"{env_id} has {name} actions. Wrap it to take Discrete ones, or a Box of floats.")

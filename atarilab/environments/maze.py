@@ -60,11 +60,14 @@ class Maze(gymnasium.Env[np.ndarray, Any]):
         return observation(self.player), self._info()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        down, right = MOVES[actions_by_move(*self.player).index(action)]
-        if not WALLS[wanted := (self.player[0] + down, self.player[1] + right)]:
+        row, column = self.player
+        down, right = MOVES[actions_by_move(row, column).index(action)]
+        wanted = (row + down, column + right)
+        if not WALLS[wanted]:
             self.player = wanted
         arrived = self.player == GOAL
-        return observation(self.player), 10.0 * arrived, arrived, False, self._info()
+        reward = 10.0 if arrived else 0.0
+        return observation(self.player), reward, arrived, False, self._info()
 
     def render(self) -> Any:
         return _COLOURS[grid(self.player)].repeat(10, 0).repeat(10, 1)

@@ -11,11 +11,13 @@ from atarilab.opencv import cv2
 
 ROOM_ADDRESS = {"montezuma_revenge": 3, "pitfall": 1}
 MAPPED_GAME = "montezuma_revenge"
+# Addresses in that game's RAM (Anand et al., 2019).
 _X = 42
 _Y = 43
 _LEVEL = 57
-_INVENTORY = 65  # in that game (Anand et al., 2019)
-_GRAIN = 4
+_INVENTORY = 65
+
+_GRAIN = 4  # pixels
 _PICTURE_AFTER = (1, 6)  # steps in a room; the first picture may still show the room before
 
 

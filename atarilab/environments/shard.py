@@ -25,7 +25,8 @@ _SHARED_MEMORY = Path("/dev/shm")
 def require_shared(size: int, advice: str) -> None:
     """Refuses shared memory that cannot fit, which would otherwise kill the process when first written to."""
     places = [place for place in (_SHARED_MEMORY, Path(tempfile.gettempdir())) if place.is_dir()]  # as Python chooses
-    if os.name == "posix" and size > (free := max(shutil.disk_usage(place).free for place in places)):
+    free = max(shutil.disk_usage(place).free for place in places)
+    if os.name == "posix" and size > free:
         raise UsageError(
             f"{machine.format_bytes(size)} of shared memory is needed, and {machine.format_bytes(free)} is free. "
             f"{advice} Or enlarge /dev/shm (Docker: --shm-size)."
@@ -49,7 +50,16 @@ class Failure(NamedTuple):
     """A worker's reply when it has raised."""
 
     traceback: str
+    """Or the message alone, if the cause is known."""
     diverged: bool = False
+    refused: bool = False
+    """The cause is bad input, such as an environment that breaks Gymnasium's interface."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        """For the exception that is being handled."""
+        refused = isinstance(error, UsageError)
+        return cls(str(error) if refused else traceback.format_exc(), refused=refused)
 
 
 class Shard:
@@ -101,16 +111,16 @@ def serve(pipe: Connection, factory: EnvFactory, indices: range, shared: Mapping
     reply: Any = None
     try:
         shard = Shard(factory, indices, shared)
-    except Exception:
-        reply = Failure(traceback.format_exc())
+    except Exception as error:
+        reply = Failure.of(error)
     try:
         while True:
             method, args = pipe.recv()
             if not isinstance(reply, Failure):
                 try:
                     reply = getattr(shard, method)(*args)
-                except Exception:
-                    reply = Failure(traceback.format_exc())
+                except Exception as error:
+                    reply = Failure.of(error)
             pipe.send(reply)
     except (EOFError, OSError):
         if shard is not None:

@@ -28,7 +28,8 @@ class Shrinker:
         _, rows, size = self._small.shape
         changed = (bands != self._screen).any(1).nonzero()[0]
         if len(changed):
-            self._screen[changed] = fresh = bands[changed]
+            fresh = bands[changed]
+            self._screen[changed] = fresh
             shape = size, rows * len(changed)
             small = cv2.resize(fresh.reshape(-1, self._width), shape, interpolation=cv2.INTER_AREA)
             self._small[changed] = small.reshape(-1, rows, size)

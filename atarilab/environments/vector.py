@@ -11,7 +11,7 @@ import numpy as np
 
 from atarilab.environments import shard
 from atarilab.environments.games import Game
-from atarilab.errors import RunError
+from atarilab.errors import RunError, UsageError
 from atarilab.system import machine, processes
 
 TRAINING, EVALUATION, WARM_UP = range(3)
@@ -103,9 +103,8 @@ class VectorEnv:
         in_main_script = getattr(factory, "func", factory).__module__ == "__main__"
         for share in shares:
             ours, theirs = processes.SPAWN.Pipe()
-            self._workers.append(
-                processes.start(shard.serve, theirs, factory, share, shared, import_main=in_main_script)
-            )
+            worker = processes.start(shard.serve, theirs, factory, share, shared, import_main=in_main_script)
+            self._workers.append(worker)
             self._pipes.append(ours)
             theirs.close()
         try:
@@ -133,7 +132,8 @@ class VectorEnv:
 
     def receive(self, group: slice) -> Steps:
         """Finishes the step that `send` began."""
-        ended = [self._own.step(group), *self._replies()]
+        ended = [self._own.step(group)]
+        ended += self._replies()
         views = {name: array[group] for name, array in self._arrays.items() if name in Steps._fields}
         return Steps(**views, games=sorted(game for games in ended for game in games))
 
@@ -168,7 +168,8 @@ class VectorEnv:
 
     def _call(self, method: str, *args: Any) -> list[Any]:
         self._request(method, *args)
-        return [getattr(self._own, method)(*args), *self._replies()]
+        own_result = getattr(self._own, method)(*args)
+        return [own_result, *self._replies()]
 
     def _request(self, method: str, *args: Any) -> None:
         for pipe in self._pipes:
@@ -183,6 +184,8 @@ class VectorEnv:
             except (EOFError, OSError):
                 raise RunError(f"an environment worker {processes.cause_of_death(worker)}.") from None
             if isinstance(reply, shard.Failure):
+                if reply.refused:
+                    raise UsageError(reply.traceback)
                 raise RunError(f"an environment worker raised:\n{reply.traceback}")
             replies.append(reply)
         return replies
