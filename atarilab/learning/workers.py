@@ -7,7 +7,6 @@ overtaken, however long it takes.
 import contextlib
 import dataclasses
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import connection
 from typing import Any, Self
@@ -16,7 +15,7 @@ import numpy as np
 
 from atarilab.environments import shard
 from atarilab.environments.games import Game
-from atarilab.errors import RunError
+from atarilab.errors import RunError, UsageError
 from atarilab.learning.means import Means
 from atarilab.system import processes, signals
 
@@ -97,7 +96,7 @@ def _serve(
     except Exception as error:
         link.send(urgent=True)
         diverged = isinstance(error, FloatingPointError)
-        pipe.send(shard.Failure(str(error) if diverged else traceback.format_exc(), diverged))
+        pipe.send(shard.Failure(str(error), diverged) if diverged else shard.Failure.of(error))
 
 
 class WorkerGroup:
@@ -172,6 +171,8 @@ class WorkerGroup:
                 if isinstance(message, shard.Failure):
                     if message.diverged:  # the shared weights are the cause, and must not be saved
                         raise FloatingPointError(message.traceback)
+                    if message.refused:
+                        raise UsageError(message.traceback)
                     return f"raised:\n{message.traceback}"
                 self._reports.append(message)
                 self._idle_at[index] = message.idle_at
