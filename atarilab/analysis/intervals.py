@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+_BATCH = 500  # resamples at a time
+
 
 class Interval(NamedTuple):
     """The bounds are NaN where a single sample leaves nothing to resample."""
@@ -27,8 +29,11 @@ def _bootstrap(strata: Sequence[np.ndarray], statistic: Callable[..., Any], resa
         fixed = [(np.zeros_like(samples[0][..., :1]).T + s[0].T).T for s in single]
         return statistic(np.concatenate([*samples, *fixed], axis), axis=axis)
 
-    options = {"n_resamples": resamples, "batch": 500, "method": "percentile", "rng": np.random.default_rng(0)}
-    return Interval(estimate, *stats.bootstrap(varied, pooled, **options).confidence_interval)
+    result = stats.bootstrap(
+        varied, pooled, n_resamples=resamples, batch=_BATCH, method="percentile", rng=np.random.default_rng(0)
+    )
+    low, high = result.confidence_interval
+    return Interval(estimate, low, high)
 
 
 def mean(samples: Any, resamples: int = 10_000) -> Interval:

@@ -9,9 +9,10 @@ from atarilab.opencv import cv2
 
 PLACES = [(row, column) for row in range(4) for column in range(3 - row, 6 + row)]
 """The row and column of each room of a level."""
+# A tile is the part of the screen below the score.
 _TOP = 45
 _HEIGHT = 160
-_WIDTH = 160  # the part of the screen below the score
+_WIDTH = 160
 _SCALE = 2
 _GAP = 6
 _BACKGROUND = (22, 24, 29)
@@ -22,7 +23,9 @@ _DEATH = (255, 60, 60)
 def pixel(place: int) -> tuple[int, int]:
     """Where in a room's tile the middle of the player is, as (row, column)."""
     _, x, y = rooms.unpack(place)
-    return min(max(316 - y - _TOP, 0), _HEIGHT - 1) * _SCALE, min(x + 5, _WIDTH - 1) * _SCALE
+    row = min(max(316 - y - _TOP, 0), _HEIGHT - 1)
+    column = min(x + 5, _WIDTH - 1)
+    return row * _SCALE, column * _SCALE
 
 
 def _tile(visit_map: VisitMap, room: int) -> np.ndarray:

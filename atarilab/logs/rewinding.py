@@ -61,8 +61,7 @@ class _Log:
         """The first `count` rows."""
         if self.path.name == reading.METRICS:
             return reading.lines_at(self.path, self._offsets[:count])
-        columns = [self._games[name][:count] for name in reading.GAME_COLUMNS]
-        return itertools.starmap(reading.game_line, zip(*columns, strict=True))
+        return (reading.game_line(**{name: cells[row] for name, cells in self._games.items()}) for row in range(count))
 
     def rows_at_checkpoint(self, entries: Mapping[str, int], checkpoint_step: int | None) -> int:
         """How many of the rows had been written when the checkpoint was."""

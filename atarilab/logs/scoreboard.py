@@ -30,9 +30,16 @@ class Scoreboard:
         """Means are over the last 100 games. Empty until a game has finished."""
         if not self.recent:
             return {}
-        score, length, rooms = map(statistics.fmean, zip(*self.recent, strict=True))
-        metrics = {"score/mean": score, "score/max": self.top_score, "score/length": length, "score/games": self.games}
-        return metrics | ({"rooms/mean": rooms, "rooms/total": len(self.rooms)} if self.rooms else {})
+        metrics = {
+            "score/mean": statistics.fmean(score for score, _, _ in self.recent),
+            "score/max": self.top_score,
+            "score/length": statistics.fmean(length for _, length, _ in self.recent),
+            "score/games": self.games,
+        }
+        if self.rooms:
+            metrics["rooms/mean"] = statistics.fmean(rooms for _, _, rooms in self.recent)
+            metrics["rooms/total"] = len(self.rooms)
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {"recent": list(self.recent), "games": self.games, "top": self.top_score, "rooms": sorted(self.rooms)}

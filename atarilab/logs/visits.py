@@ -51,8 +51,9 @@ class VisitMap:
 
     def write(self, run_dir: Path) -> None:
         """For the report, which then need not wait for a checkpoint."""
+        buffer = io.BytesIO()
+        torch.save(self.state_dict(), buffer)
         with files.replacing(run_dir / _FILE) as file:
-            torch.save(self.state_dict(), buffer := io.BytesIO())
             file.write(buffer.getbuffer())
 
     @classmethod
@@ -74,13 +75,14 @@ class VisitMap:
         return {
             "visits": table(self.visits.items(), 2),
             "deaths": table(self.deaths.items(), 2),
-            "actions": table(((*pair, count) for pair, count in self.actions.items()), 3),
+            "actions": table(((place, action, count) for (place, action), count in self.actions.items()), 3),
             "first_visits": dict(self.first_visits),
             "pictures": dict(self.pictures),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.visits, self.deaths = (collections.Counter(dict(state[name].tolist())) for name in ("visits", "deaths"))
+        self.visits = collections.Counter(dict(state["visits"].tolist()))
+        self.deaths = collections.Counter(dict(state["deaths"].tolist()))
         self.actions = collections.Counter({(place, action): n for place, action, n in state["actions"].tolist()})
         self.first_visits = dict(state["first_visits"])
         self.pictures = dict(state["pictures"])
