@@ -1,7 +1,7 @@
 """Grouping runs by their settings, and putting the curves of a group's seeds on one grid."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from atarilab.runs.config import EvaluationConfig, privileges
 _GRID_POINTS = 100
 _RESAMPLES = 2000
 _MOST_SETTINGS_IN_A_LABEL = 3
+_SPEED_ONLY = ("fast_kernels",)
+_OFF_WHEN_ABSENT = ("pad_frames",)  # older run folders lack them
 
 
 class Curve(NamedTuple):
@@ -31,23 +33,31 @@ class Band(NamedTuple):
     runs: int
 
 
-def _settings(run: Record) -> dict[str, Any]:
+def _settings(run: Record, adjustable: Set[str]) -> dict[str, Any]:
     """Those that make it one experiment and not another."""
-    ignored = {"env", "seed", *run.description.get("adjustable", EvaluationConfig.adjustable())}
+    ignored = {"env", "seed", *_SPEED_ONLY, *adjustable}
     if run.config.get("lr_decay") or run.config.get("prioritised") or run.follows_route:
         ignored.discard("total_steps")  # a schedule ends there
-    return {name: value for name, value in run.config.items() if name not in ignored}
+    settings = {name: value for name, value in run.config.items() if name not in ignored}
+    for name in _OFF_WHEN_ABSENT:
+        settings[name] = settings.get(name) or "off"
+    return settings
 
 
 def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
     """Runs that differ only in game and seed, under a label that names how the groups of their trainer differ."""
+    # A setting that only some of a trainer's runs know to be adjustable is so in the older ones too.
+    adjustable: dict[str, set[str]] = collections.defaultdict(lambda: set(EvaluationConfig.adjustable()))
+    for run in runs:
+        adjustable[run.algorithm].update(run.description.get("adjustable", ()))
     groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
     for run in runs:
-        groups[run.algorithm, repr(sorted(_settings(run).items()))].append(run)
+        settings = _settings(run, adjustable[run.algorithm])
+        groups[run.algorithm, repr(sorted(settings.items()))].append(run)
     labelled: dict[str, list[Record]] = {}
     for (algorithm, _), members in groups.items():
-        ours = _settings(members[0])
-        peers = [_settings(other[0]) for key, other in groups.items() if key[0] == algorithm]
+        ours = _settings(members[0], adjustable[algorithm])
+        peers = [_settings(other[0], adjustable[algorithm]) for key, other in groups.items() if key[0] == algorithm]
         differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
         label = " ".join([algorithm, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
         used = privileges(members[0].config)
@@ -64,8 +74,9 @@ def curve(run: Record, axis: str, evaluation: bool, window: int) -> Curve | None
     games = run.evaluations.by_evaluation() if evaluation else run.games
     if not len(games.scores):
         return None
+    # The last score holds to the run's end.
     steps = np.append(games.steps, run.step)
-    seconds = np.append(games.seconds, run.seconds)  # it holds to the end
+    seconds = np.append(games.seconds, run.seconds)
     x = {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
     y = games.scores if evaluation else games.running_mean(run.window(window))
     return Curve(run, np.maximum.accumulate(x), np.append(y, y[-1]))
