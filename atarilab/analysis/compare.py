@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ import tyro
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from atarilab.analysis import curves, plots, records, references
+from atarilab.analysis import curves, matching, plots, records, references
 from atarilab.config import flags
 from atarilab.config.settings import PositiveCount, Settings
 from atarilab.errors import UsageError, exit_status
@@ -25,6 +25,7 @@ from atarilab.storage import files
 
 ALL_GAMES = "all games"
 _FORMATS = (".png", ".pdf", ".csv")
+_DASHES = ("-", "--", ":")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Options(Settings):
     """Training games in each run's running mean."""
     out: str = "comparison"
     """The files to write, without their endings."""
+    reference: str = "auto"
+    """Curves to draw behind the runs: auto (the shipped ones that match), none, a shipped source, or a CSV file."""
 
 
 class Line(NamedTuple):
@@ -56,12 +59,36 @@ def _warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+Matches = Mapping[tuple[str, str], matching.Match]
+"""The reference curves behind each line, by its panel and label."""
+
+
+def find_references(found: Sequence[Line], options: Options) -> Matches:
+    """For each group on each game."""
+    available = matching.candidates(options.reference)
+    matches = {}
+    for line in found:
+        if not line.seeds:
+            continue
+        match = matching.match([seed.run for seed in line.seeds], available)
+        if match.references and options.scores != "training":
+            match = matching.Match(reason="the references are training scores, and these are evaluations")
+        elif match.references and options.x == "hours":
+            match = matching.Match(reason="the references have steps, and no hours")
+        matches[line.panel, line.label] = match
+    return matches
+
+
+def _match_of(line: Line, matches: Matches) -> matching.Match:
+    return matches.get((line.panel, line.label), matching.Match())
+
+
 def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
     """Each group on each game and, where all groups share two or more of the 57 games, across those."""
     groups: dict[str, dict[str, list[curves.Curve]]] = {}
     for label, members in curves.group(runs).items():
         for run in members:
-            curve = curves.curve(run, options.x, options.scores == "evaluation", options.window)
+            curve = curves.curve(run, axis=options.x, evaluation=options.scores == "evaluation", window=options.window)
             if curve:
                 groups.setdefault(label, {}).setdefault(run.env, []).append(curve)
             else:
@@ -75,35 +102,62 @@ def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
     shared = sorted(game for game in played if all(game in games for games in groups.values()))
     if len(played) > max(len(shared), 1):
         _warn(f"not every group has {', '.join(sorted(played - set(shared)))}: left out of the mean across games.")
-    for label, games in groups.items() if len(shared) > 1 else ():
+    if len(shared) < 2:
+        return
+    for label, games in groups.items():
         if len({len(games[game]) for game in shared}) > 1:
             _warn(f"{label} has more seeds on some games, which therefore weigh more in the mean across games.")
         yield Line(ALL_GAMES, label, curves.over_games({game: games[game] for game in shared}), [])
 
 
-def draw(found: Sequence[Line], axis: str) -> Figure:
+def _x_per_step(line: Line, axis: str) -> int:
+    return line.seeds[0].run.frames_per_step if axis == "frames" else 1
+
+
+def _draw_line(axes: Any, line: Line, colour: str, dashes: str) -> None:
+    for seed in line.seeds:
+        x, y = plots.thinned(seed.x, seed.y)
+        axes.plot(x, y, color=colour, linewidth=0.6, alpha=0.5, drawstyle="steps-post")
+    band = line.band
+    if band:
+        marker = "o" if len(band.x) == 1 else None
+        axes.plot(band.x, band.y.estimate, color=colour, linestyle=dashes, linewidth=2, marker=marker)
+        axes.fill_between(band.x, band.y.low, band.y.high, color=colour, alpha=0.18, linewidth=0)
+
+
+def _draw_references(axes: Any, in_panel: Sequence[Line], axis: str, matches: Matches) -> None:
+    """Each once, however many groups it stands behind."""
+    scales = {
+        reference: _x_per_step(line, axis) for line in in_panel for reference in _match_of(line, matches).references
+    }
+    if not scales:
+        return
+    end = max(seed.x[-1] for line in in_panel for seed in line.seeds)
+    means = [
+        plots.reference_band(axes, reference, until_step=end / x_per_step, index=index, x_per_step=x_per_step)
+        for index, (reference, x_per_step) in enumerate(scales.items())
+    ]
+    axes.legend(handles=means, fontsize=8)
+
+
+def draw(found: Sequence[Line], axis: str, matches: Matches | None = None) -> Figure:
     """A panel for each game: thin lines are seeds, thick ones their mean, and bands its 95% interval."""
     panels = sorted({line.panel for line in found}, key=lambda panel: (panel == ALL_GAMES, panel))
     labels = list(dict.fromkeys(line.label for line in found))
+    colours = {label: f"C{index % 10}" for index, label in enumerate(labels)}
+    dashes: dict[str, Any] = {label: _DASHES[index // 10 % len(_DASHES)] for index, label in enumerate(labels)}
     columns = min(len(panels), 3)
-    styles: dict[str, Any] = {
-        label: (f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]) for index, label in enumerate(labels)
-    }
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(max(6.5, 4 * columns), 3.2 * rows + 0.25 * len(labels)), layout="constrained")
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
         axes.set(title=panel, ylabel="human-normalised score (IQM)" if panel == ALL_GAMES else "score")
         plots.count_axis(axes, axis)
-        for _, label, band, seeds in (line for line in found if line.panel == panel):
-            colour, dashes = styles[label]
-            for seed in seeds:
-                axes.plot(seed.x, seed.y, color=colour, linewidth=0.6, alpha=0.5, drawstyle="steps-post")
-            if band:
-                marker = "o" if len(band.x) == 1 else None
-                axes.plot(band.x, band.y.estimate, color=colour, linestyle=dashes, linewidth=2, marker=marker)
-                axes.fill_between(band.x, band.y.low, band.y.high, color=colour, alpha=0.18, linewidth=0)
-    handles = [Line2D([], [], color=colour, linestyle=dashes, linewidth=2) for colour, dashes in styles.values()]
+        in_panel = [line for line in found if line.panel == panel]
+        for line in in_panel:
+            _draw_line(axes, line, colour=colours[line.label], dashes=dashes[line.label])
+        _draw_references(axes, in_panel, axis, matches or {})
+    handles = [Line2D([], [], color=colours[label], linestyle=dashes[label], linewidth=2) for label in labels]
     figure.legend(handles, labels, loc="outside lower center")
     return figure
 
@@ -113,31 +167,44 @@ def write_csv(found: Sequence[Line], axis: str, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
         writer.writerow(["group", "game", "runs", axis, "score", "low", "high"])
-        for panel, label, band, _ in found:
-            for numbers in zip(band.x, *band.y, strict=True) if band else ():
+        for line in found:
+            band = line.band
+            if band is None:
+                continue
+            for numbers in zip(band.x, band.y.estimate, band.y.low, band.y.high, strict=True):
                 cells = ["" if math.isnan(number) else f"{number:.10g}" for number in numbers]
-                writer.writerow([sheets.as_text(label), sheets.as_text(panel), band and band.runs, *cells])
+                writer.writerow([sheets.as_text(line.label), sheets.as_text(line.panel), band.runs, *cells])
 
 
 def print_ends(found: Sequence[Line], axis: str) -> None:
     """Each line's last point."""
     table = rich.table.Table("game", "group", "runs", axis, "score", "95% interval", box=None)
-    for panel, label, band, _ in sorted(found, key=lambda line: (line.panel == ALL_GAMES, line.panel)):
+    for line in sorted(found, key=lambda line: (line.panel == ALL_GAMES, line.panel)):
+        band = line.band
         if band is None:
-            _warn(f"the runs of {label} on {panel} have no stretch of {axis} in common, so they have no mean.")
+            _warn(f"the runs of {line.label} on {line.panel} have no stretch of {axis} in common, and so no mean.")
             continue
-        score, low, high = (values[-1] for values in band.y)
-        end = f"{band.x[-1]:,.{2 if axis == 'hours' else 0}f}"
-        cells = (
-            panel,
-            label,
-            str(band.runs),
-            end,
-            f"{score:,.3f}",
-            "" if math.isnan(low) else f"{low:,.3f} to {high:,.3f}",
-        )
+        end = f"{band.x[-1]:,.2f}" if axis == "hours" else f"{band.x[-1]:,.0f}"
+        score = f"{band.y.estimate[-1]:,.3f}"
+        interval = "" if math.isnan(band.y.low[-1]) else f"{band.y.low[-1]:,.3f} to {band.y.high[-1]:,.3f}"
+        cells = (line.panel, line.label, str(band.runs), end, score, interval)
         table.add_row(*map(rich.text.Text, cells))
     rich.console.Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_standings(found: Sequence[Line], axis: str, matches: Matches) -> None:
+    """Where each group's mean stands beside its reference curves, or why it has none."""
+    for line in found:
+        match = _match_of(line, matches)
+        if match.reason:
+            print(f"{line.label} on {line.panel} has no reference curve: {match.reason}.")
+        if line.band is None:
+            continue
+        for reference in match.references:
+            steps = line.band.x / _x_per_step(line, axis)
+            standing = matching.standing(reference, steps, line.band.y.estimate)
+            if standing:
+                print(f"{line.label} on {line.panel} is {standing.word} {reference.name}. {standing}")
 
 
 def _read_runs(names: Sequence[str]) -> list[records.Record]:
@@ -172,18 +239,24 @@ def compare(options: Options) -> list[Line]:
     found = list(lines(runs, options))
     if not found:
         raise UsageError(f"no run here has a {options.scores} score yet. Wait, or change --scores.")
+    matches = find_references(found, options)
     stem = files.expand(options.out)
     if stem.suffix.lower() in _FORMATS:
         stem = stem.with_suffix("")
-    png, pdf, table = (Path(f"{stem}{ending}") for ending in _FORMATS)
+    png = Path(f"{stem}.png")
+    pdf = Path(f"{stem}.pdf")
+    table = Path(f"{stem}.csv")
+    if table.resolve() == files.expand(options.reference).resolve():
+        raise UsageError(f"--out {options.out} would overwrite the reference curves. Choose another name.")
     if folder.holds_run(table.parent) and table.name in (reading.EPISODES, reading.EVALUATIONS):
         raise UsageError(f"--out {options.out} would overwrite a run's log. Choose another name.")
     with files.writing_for_user(png), plots.styled():
-        figure = draw(found, options.x)
+        figure = draw(found, options.x, matches)
         figure.savefig(png, dpi=150)
         figure.savefig(pdf)
         write_csv(found, options.x, table)
     print_ends(found, options.x)
+    print_standings(found, options.x, matches)
     print(f"Wrote {png}, {pdf} and {table}")
     return found
 

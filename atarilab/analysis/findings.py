@@ -1,19 +1,22 @@
 """From a run's logs to plain findings, each with its evidence and the setting to try."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from atarilab.analysis import references
+from atarilab.analysis import curves, matching, references
 from atarilab.analysis.records import Record
+from atarilab.analysis.reference_curves import Reference
 from atarilab.logs.progress import format_count
+from atarilab.logs.scoreboard import SCORE_WINDOW
 from atarilab.logs.visits import VisitMap
 
 _HARD_GAMES = {"montezuma_revenge", "pitfall", "private_eye", "venture", "gravitar", "solaris"}
 _HARD_PATIENCE = 25_000_000  # RND averages about 500 on Montezuma's Revenge by then
 _PATIENCE = {"rnd": 2_000_000, "dqn": 1_000_000, "a3c": 10_000_000, "route": 1_000_000}
 _LEAST_GAMES = 10
+_MONTEZUMA_ROOMS = 24
 SERIES = (
     "advantage/share_int",
     "bonus/game_reward",
@@ -169,22 +172,23 @@ def _bonus_swamps(case: Case) -> Finding | None:
 
 
 def _no_new_room(case: Case) -> Finding | None:
-    if not case.visit_map.first_visits or (
-        len(case.visit_map.first_visits) >= 24 and case.run.env == "montezuma_revenge"
-    ):
+    first_visits = case.visit_map.first_visits
+    has_seen_all = case.run.env == "montezuma_revenge" and len(first_visits) >= _MONTEZUMA_ROOMS
+    if not first_visits or has_seen_all:
         return None
     if case.run.follows_route:  # it is not looking for any
         return None
-    room, step = max(case.visit_map.first_visits.items(), key=lambda pair: pair[1])
+    room, step = max(first_visits.items(), key=lambda pair: pair[1])
     if case.run.step - step < case.patience:
         return None
-    advice = {
-        "rnd": "Raise --int-weight, or try --policy gru. Seeds differ widely here, so start another too.",
-        "dqn": "Try --config opiq-montezuma, or raise --optimism-action.",
-    }.get(case.run.algorithm if case.run.config.get("bonus", "none") != "none" else "", "Use train_rnd.py --bonus rnd.")
-    evidence = (
-        f"The newest of its {len(case.visit_map.first_visits)} rooms, room {room}, came at step {format_count(step)}."
-    )
+    has_bonus = case.run.config.get("bonus", "none") != "none"
+    if has_bonus and case.run.algorithm == "rnd":
+        advice = "Raise --int-weight, or try --policy gru. Seeds differ widely here, so start another too."
+    elif has_bonus and case.run.algorithm == "dqn":
+        advice = "Try --config opiq-montezuma, or raise --optimism-action."
+    else:
+        advice = "Use train_rnd.py --bonus rnd."
+    evidence = f"The newest of its {len(first_visits)} rooms, room {room}, came at step {format_count(step)}."
     return Finding(f"No new room for {format_count(case.run.step - step)} steps", evidence, advice)
 
 
@@ -207,7 +211,11 @@ def _values_diverge(case: Case) -> Finding | None:
     config = case.run.config
     q = case.run.recent("q/mean")
     clipped = config.get("clip_rewards") == "on" or (config.get("clip_rewards") == "auto" and case.run.is_atari)
-    added = config.get("optimism_bootstrap", 0) + (config.get("bonus", "none") != "none") + config.get("munchausen", 0)
+    added = config.get("optimism_bootstrap", 0)  # the most that a step can pay, beyond its clipped reward
+    if config.get("bonus", "none") != "none":
+        added += 1
+    if config.get("munchausen"):
+        added += 1
     bound = (1 + added) / max(1 - config.get("gamma", 1), 1e-9) + abs(config.get("start_bias", 0))
     if not (clipped and q > 1.5 * bound) or config.get("prior_scale"):
         return None
@@ -225,21 +233,63 @@ _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
     _bonus_vanished,
     _bonus_swamps,
     _no_new_room,
-    _too_early,
 )
 
 
-def diagnose(run: Record, visit_map: VisitMap, patience: int = 0) -> tuple[str, list[Finding]]:
-    """A verdict in one sentence, and the findings behind it. A `patience` of 0 means the usual one."""
+def _standings(run: Record, bands: Sequence[Reference]) -> list[matching.Standing]:
+    if not bands or len(run.games.scores) < _LEAST_GAMES:
+        return []
+    curve = curves.curve(run, axis="steps", evaluation=False, window=SCORE_WINDOW)
+    assert curve is not None
+    standings = [matching.standing(reference, curve.x, curve.y) for reference in bands]
+    return [standing for standing in standings if standing]
+
+
+def _beside_reference(standing: matching.Standing) -> Finding:
+    reference = standing.reference
+    advice = "It learns as those runs do, so far." if standing.word == "within" else "Confirm it with other seeds."
+    if standing.is_far_behind:
+        advice = "They had all passed this score in half the steps. Check the settings against theirs"
+        advice += f": {reference.details}." if reference.details else "."
+    elif standing.word == "behind":
+        advice = "One seed can trail them all by chance. Run another before you look for a fault."
+    return Finding(f"{standing.word.capitalize()} {reference.name}", str(standing), advice, standing.is_far_behind)
+
+
+def _verdict(case: Case, has_fault: bool, is_young: bool) -> str:
+    if case.fallen:
+        trend = "has fallen"
+    elif case.rising:
+        trend = "is rising"
+    elif case.risen:
+        trend = "has risen, and then levelled off"
+    else:
+        trend = "has not risen"
+    if has_fault:
+        return f"The score {trend}. Something needs a look."
+    if is_young:
+        return "Nothing looks broken. It needs more time."
+    if case.stalled:
+        return f"The score {trend}, and the logs show no fault. Try more time, another seed or more exploration."
+    return f"The score {trend if case.risen or case.rising else 'is holding'}. Nothing looks broken."
+
+
+def diagnose(
+    run: Record, visit_map: VisitMap, patience: int = 0, bands: Sequence[Reference] | None = None
+) -> tuple[str, list[Finding]]:
+    """A verdict in one sentence, and the findings behind it.
+
+    A `patience` of 0 means the usual one. The score is held against `bands`: by default, the shipped one that matches.
+    """
     run.load_series(SERIES)
     case = Case(run, visit_map, patience or usual_patience(run))
-    found = [finding for check in _CHECKS if (finding := check(case))]
-    trend = "has risen, and then levelled off" if case.risen else "has not risen"
-    trend = "has fallen" if case.fallen else "is rising" if case.rising else trend
-    if any(finding.is_fault for finding in found):
-        return f"The score {trend}. Something needs a look.", found
-    if found:
-        return "Nothing looks broken. It needs more time.", found
-    if case.stalled:
-        return f"The score {trend}, and the logs show no fault. Try more time, another seed or more exploration.", found
-    return f"The score {trend if case.risen or case.rising else 'is holding'}. Nothing looks broken.", found
+    if bands is None:
+        bands = matching.match([run]).references
+    beside = [_beside_reference(standing) for standing in _standings(run, bands)]
+    outcomes = [check(case) for check in _CHECKS]
+    found = [finding for finding in outcomes if finding] + beside
+    too_early = None if any(finding.is_fault for finding in beside) else _too_early(case)
+    if too_early:
+        found.append(too_early)
+    has_fault = any(finding.is_fault for finding in found)
+    return _verdict(case, has_fault=has_fault, is_young=too_early is not None), found

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tyro
 
-from atarilab.analysis import findings, plots, references, report_charts
+from atarilab.analysis import findings, matching, plots, references, report_charts
 from atarilab.analysis.records import Record
 from atarilab.config import flags
 from atarilab.config.settings import Count, Settings
@@ -40,6 +40,8 @@ class Options(Settings):
     """The page to write. By default, report.html in the run folder."""
     patience: Count = 0
     """Steps without progress that count as normal. 0 chooses by game and algorithm."""
+    reference: str = "auto"
+    """Curves to hold the run against: auto (the shipped one that matches), none, a shipped source, or a CSV file."""
 
 
 def _tag(name: str, text: object, style: str = "") -> str:
@@ -53,7 +55,8 @@ def _image(png: bytes, description: str) -> str:
 
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[_tag("th", name) for name in header], *([_tag("td", cell) for cell in row] for row in rows)]
+    lines = [[_tag("th", name) for name in header]]
+    lines += [[_tag("td", cell) for cell in row] for row in rows]
     body = "".join(f"<tr>{''.join(line)}</tr>" for line in lines)
     return f"<details>{_tag('summary', title)}<table>{body}</table></details>"
 
@@ -82,15 +85,39 @@ def _rooms(visit_map: VisitMap) -> list[str]:
     return [*parts, _table("The first visit to each room", ("Room", "Step"), firsts)]
 
 
-def page(run: Record, visit_map: VisitMap, verdict: str, found: Sequence[findings.Finding]) -> str:
-    """The HTML."""
+def _about_bands(run: Record, match: matching.Match) -> list[str]:
+    if match.reason:
+        return [f"No reference curve is drawn: {match.reason}."]
+    sentences = []
+    for reference in match.references:
+        sentence = f"Grey: the lowest to the highest run of {reference.name} ({reference.credit})."
+        if reference.details:
+            sentence += f" Its settings: {reference.details}."
+        if run.step < reference.steps[0]:
+            sentence += f" Its first score is at step {progress.format_count(int(reference.steps[0]))}."
+        sentences.append(sentence)
+    return sentences
+
+
+def page(
+    run: Record,
+    visit_map: VisitMap,
+    verdict: str,
+    found: Sequence[findings.Finding],
+    match: matching.Match | None = None,
+) -> str:
+    """The HTML. By default, `match` is with the shipped references."""
+    if match is None:
+        match = matching.match([run])
     name = run.path.resolve().name
     parts = [_tag("h1", name), _summary(run), _tag("p", verdict, "verdict")]
     for finding in found:
         text = _tag("b", finding.title) + _tag("p", finding.evidence) + _tag("p", f"→ {finding.advice}")
-        parts.append(f'<div class="finding{" fault" * finding.is_fault}">{text}</div>')
+        style = "finding fault" if finding.is_fault else "finding"
+        parts.append(f'<div class="{style}">{text}</div>')
     with plots.styled():
-        parts += [_tag("h2", "Score"), _image(report_charts.scores(run), "score against steps")]
+        parts += [_tag("h2", "Score"), _image(report_charts.scores(run, match.references), "score against steps")]
+        parts += [_tag("p", sentence, "dim") for sentence in _about_bands(run, match)]
         points = references.published(run.env)
         if points:
             rows = [(p.agent, f"{p.steps:,}", f"{p.score:,.10g}", p.protocol, p.source) for p in points]
@@ -99,7 +126,7 @@ def page(run: Record, visit_map: VisitMap, verdict: str, found: Sequence[finding
         parts += _rooms(visit_map)
         charts = report_charts.diagnostics(run)
         if charts:
-            parts += [_tag("h2", "Diagnostics"), _image(charts, "the logged figures against steps")]
+            parts += [_tag("h2", "Diagnostics"), _image(charts, "the logged metrics against steps")]
     parts.append(_table("Settings", ("Name", "Value"), run.config.items()))
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", name)}'
     return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n' + "\n".join(parts)
@@ -113,15 +140,21 @@ def report(options: Options) -> Path:
     run = Record(path)
     if len(run.missing_logs) > 1:
         raise UsageError(f"{path} has no {' and no '.join(run.missing_logs)}. Restore the logs from a copy.")
-    run.load_series([*findings.SERIES, *report_charts.SERIES])
     out = files.expand(options.out) if options.out else path / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out {out} must end in .html.")
     visit_map = VisitMap.read(path)
-    verdict, found = findings.diagnose(run, visit_map, options.patience)
+    match = matching.match([run], matching.candidates(options.reference))
+    run.load_series([*findings.SERIES, *report_charts.SERIES])
+    verdict, found = findings.diagnose(run, visit_map, options.patience, match.references)
     with files.writing_for_user(out), files.replacing(out) as file:
-        file.write(page(run, visit_map, verdict, found).encode(errors="replace"))
-    print(verdict, *(f"- {f.title}. {f.evidence} {f.advice}" for f in found), f"Wrote {out}", sep="\n")
+        file.write(page(run, visit_map, verdict, found, match).encode(errors="replace"))
+    print(verdict)
+    for finding in found:
+        print(f"- {finding.title}. {finding.evidence} {finding.advice}")
+    if match.reason:
+        print(_about_bands(run, match)[0])
+    print(f"Wrote {out}")
     return out
 
 

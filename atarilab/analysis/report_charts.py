@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ from matplotlib.figure import Figure
 
 from atarilab.analysis import plots, references
 from atarilab.analysis.records import Record
+from atarilab.analysis.reference_curves import Reference
 
 _MOST_DOTS = 5000
+_MARKERS = "sD^vP*Xh"
 _DIAGNOSTICS = {
     # title: series, and whether the scale is logarithmic
     "Raw bonus": (("bonus/raw", "bonus/raw_max"), True),
@@ -47,55 +51,70 @@ def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
         some = slice(None, None, len(games.steps) // _MOST_DOTS + 1)
         axes.plot(games.steps[some], games.scores[some], ".", color="C0", markersize=3, alpha=0.3, label="one game")
     label = f"mean of the last {run.window()} games"
-    axes.plot(games.steps, games.running_mean(run.window()), color="C0", linewidth=2, label=label)
+    steps, means = plots.thinned(games.steps, games.running_mean(run.window()))
+    axes.plot(steps, means, color="C0", linewidth=2, label=label)
     if len(evaluations.steps):
         axes.plot(evaluations.steps, evaluations.scores, "o-", color="C1", markersize=4, label="evaluation")
 
 
-def scores(run: Record) -> bytes:
-    """The run's scores and, on a scale that reaches the papers' budgets, the published points beside them."""
-    points = references.published(run.env)
+def _draw_published(axes: Any, run: Record) -> None:
+    axes.set_xscale("log")
+    _draw_run(axes, run, with_dots=False)
+    shown = []
+    by_agent = itertools.groupby(sorted(references.published(run.env)), lambda point: point.agent)
+    for index, (agent, group) in enumerate(by_agent):
+        points = list(group)
+        shown += axes.plot(
+            [point.steps for point in points],
+            [point.score for point in points],
+            color=f"C{2 + index}",
+            marker=_MARKERS[index % len(_MARKERS)],
+            linestyle=":",
+            label=f"{agent} ({points[0].protocol.partition(';')[0]})",
+        )
     ends = references.random_and_human(run.env)
+    for name, score, dashes in zip(("random", "human"), ends or (), (":", "--"), strict=False):
+        shown.append(axes.axhline(score, color="0.4", linestyle=dashes, linewidth=1, label=f"{name} (no-op starts)"))
+    axes.set_title("Beside published scores")
+    axes.legend(handles=shown, loc="upper left", bbox_to_anchor=(1, 1))
+    plots.count_axis(axes, "steps")
+
+
+def scores(run: Record, bands: Sequence[Reference] = ()) -> bytes:
+    """The run's scores over `bands` and, on a scale that reaches the papers' budgets, beside the published points."""
+    has_published = references.published(run.env) or references.random_and_human(run.env)
     figure = Figure(figsize=(11, 3.6), layout="constrained")
-    own, *beside = figure.subplots(1, 2 if points or ends else 1, squeeze=False)[0]
+    own = figure.add_subplot(1, 2 if has_published else 1, 1)
     _draw_run(own, run, with_dots=True)
+    for index, reference in enumerate(bands):
+        plots.reference_band(own, reference, until_step=run.step, index=index)
     own.set(title="This run", ylabel="score")
-    own.legend()
-    for axes in beside:
-        axes.set_xscale("log")
-        _draw_run(axes, run, with_dots=False)
-        shown = []
-        for index, (agent, group) in enumerate(itertools.groupby(sorted(points), lambda point: point.agent)):
-            _, steps, values, protocols, _ = zip(*group, strict=True)
-            label = f"{agent} ({protocols[0].partition(';')[0]})"
-            style = f"C{2 + index}{'sD^vP*Xh'[index % 8]}:"
-            shown += axes.plot(steps, values, style, label=label)
-        for name, score, dashes in zip(("random", "human"), ends or (), (":", "--"), strict=False):
-            shown.append(
-                axes.axhline(score, color="0.4", linestyle=dashes, linewidth=1, label=f"{name} (no-op starts)")
-            )
-        axes.set_title("Beside published scores")
-        axes.legend(handles=shown, loc="upper left", bbox_to_anchor=(1, 1))
-    for axes in (own, *beside):
-        plots.count_axis(axes, "steps")
+    own.legend(handles=own.get_lines())
+    plots.count_axis(own, "steps")
+    if has_published:
+        _draw_published(figure.add_subplot(1, 2, 2), run)
     return _png(figure)
 
 
 def diagnostics(run: Record) -> bytes | None:
-    """A small chart for each kind of figure that the run logs."""
+    """A small chart for each kind of metric that the run logs."""
     run.load_series(SERIES)
     logged = {name for name in SERIES if len(run.series(name)[0])}
     charts = {title: chart for title, chart in _DIAGNOSTICS.items() if logged & set(chart[0])}
     if not charts:
         return None
-    rows = -(-len(charts) // 3)
+    rows = math.ceil(len(charts) / 3)
     figure = Figure(figsize=(11, 2.5 * rows), layout="constrained")
     for place, (title, (names, logarithmic)) in enumerate(charts.items(), 1):
         axes = figure.add_subplot(rows, 3, place)
-        series = {name: run.series(name) for name in names if name in logged}
-        for name, (steps, values) in series.items():
+        least = math.inf
+        for name in names:
+            if name not in logged:
+                continue
+            steps, values = run.series(name)
+            steps, values = plots.thinned(steps, values)
+            least = min(least, values.min())
             axes.plot(steps, values, linewidth=1, marker="." if len(steps) < 20 else None, label=name)
-        least = min(values.min() for _, values in series.values())
         if logarithmic and least > 0:
             axes.set_yscale("symlog", linthresh=least)
             axes.yaxis.set_major_formatter("{x:g}")
