@@ -7,7 +7,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from atarilab.system import streams
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Abandoned(BaseException):
@@ -38,12 +41,19 @@ def _say(words: bytes) -> None:
         os.write(2, words)  # print() may be the very call that the signal interrupted
 
 
+def _ignored_by_nohup(number: signal.Signals) -> bool:
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+
+
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if main}
-    try:
+    if threading.current_thread() is not threading.main_thread():
         yield
+        return
+    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if not _ignored_by_nohup(number)}
+    try:
+        with streams.forgiving():  # what sends the signal often ends the output's reader too
+            yield
     finally:
         for number, old in previous.items():
             signal.signal(number, old)
@@ -64,7 +74,8 @@ class StopRequest:
 
     def __init__(self, impatient: bool = True) -> None:
         self._impatient = impatient
-        self.received = self._abandonable = False
+        self.received = False
+        self._abandonable = False
         self._context = _handling(self._handle)
 
     def __enter__(self) -> Self:
@@ -92,6 +103,6 @@ class StopRequest:
                 raise KeyboardInterrupt
             return
         self.received = True
-        _say(b"\nStopping." + b" Another Ctrl-C quits at once, without saving." * by_hand + b"\n")
+        _say(b"\nStopping. Another Ctrl-C quits at once, without saving.\n" if by_hand else b"\nStopping.\n")
         if self._abandonable:
             raise Abandoned
