@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, container and scheduler limits included."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -7,6 +8,14 @@ from pathlib import Path
 
 import psutil
 
+from atarilab.errors import UsageError
+
+MEMORY_SHARE = "ATARILAB_MEMORY_BYTES"
+"""An environment variable: the most that a run may plan to use of the host's memory."""
+GPU_SHARE = "ATARILAB_GPU_SHARE"
+"""An environment variable: the fraction of its GPU's memory that a run may plan to use."""
+
+_CUDA_CONTEXT = 500_000_000  # an allowance for the bytes that each process takes of a GPU before its first tensor
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -52,7 +61,20 @@ def available_memory() -> int:
             stats = dict(zip(words[::2], words[1::2], strict=False))
             held = int(stats.get("anon", stats.get("total_rss", 0)))  # the file cache gives way, so it is not counted
             available = min(available, int(limit[0]) - held)
-    return max(available, 0)
+    return max(0, int(min(available, _share(MEMORY_SHARE))))
+
+
+def available_gpu_memory(free: int, total: int) -> int:
+    """Of a GPU's `free` and `total` bytes, those that this process may take."""
+    return max(0, int(min(free, total * _share(GPU_SHARE) - _CUDA_CONTEXT)))
+
+
+def _share(variable: str) -> float:
+    text = os.environ.get(variable) or "inf"
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise UsageError(f"the environment variable {variable} must be a number above 0, not {text!r}.")
 
 
 def used_memory() -> int:
