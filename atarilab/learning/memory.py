@@ -14,7 +14,8 @@ _GPU_BASE = 300_000_000
 def room(num_envs: int, device: torch.device, activations: int = 0) -> int:
     """Bytes left on `device` for a run's rollout or replay, once everything else has its share."""
     if device.type == "cuda":
-        return max(0, torch.cuda.mem_get_info(device)[0] - _GPU_BASE - activations)
+        free, total = torch.cuda.mem_get_info(device)
+        return max(0, machine.available_gpu_memory(free, total) - _GPU_BASE - activations)
     return max(0, machine.available_memory() - _BASE - num_envs * _PER_ENV - activations)
 
 
