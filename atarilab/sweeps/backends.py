@@ -1,29 +1,42 @@
 """Running jobs on this machine, or on a Ray cluster. Each yields them as they end."""
 
+import collections
 import concurrent.futures
 import logging
-import os
+import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from atarilab.errors import UsageError, note
-from atarilab.sweeps.job import FAILED, PACKAGE_PARENT, STOPPED, Job, Outcome
+from atarilab.sweeps import sharing
+from atarilab.sweeps.job import FAILED, STOPPED, Job, Outcome, python_path
 
 Ended = Iterator[tuple[Job, Outcome]]
 
+_POLL_SECONDS = 0.2
+
 
 def local(jobs: Sequence[Job], at_once: int, cores: int, should_stop: Callable[[], bool]) -> Ended:
-    """`at_once` processes at a time."""
+    """`at_once` processes at a time, each with its share of the memory."""
+    variables = sharing.on_this_machine(jobs, at_once)
+    ended: queue.SimpleQueue[concurrent.futures.Future[tuple[Job, Outcome]]] = queue.SimpleQueue()
 
     def run(job: Job) -> tuple[Job, Outcome]:
+        if should_stop():
+            return job, Outcome(STOPPED)
         try:
-            return job, Outcome(STOPPED) if should_stop() else job.run(cores, should_stop)
+            return job, job.run(cores, should_stop, variables[job.name])
         except (OSError, UsageError) as error:
             return job, Outcome(FAILED, str(error))
 
     with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
-        for future in concurrent.futures.as_completed([threads.submit(run, job) for job in jobs]):
-            yield future.result()
+        for job in jobs:
+            threads.submit(run, job).add_done_callback(ended.put)
+        for _ in jobs:
+            while ended.empty():
+                time.sleep(_POLL_SECONDS)  # on Windows, Ctrl-C is not heard during a wait for a lock
+            yield ended.get().result()
 
 
 def connect(address: str, cores: int, gpus: float) -> Any:
@@ -32,9 +45,8 @@ def connect(address: str, cores: int, gpus: float) -> Any:
         import ray
     except ImportError:
         raise UsageError("--ray needs Ray: pip install ray") from None
-    path = os.pathsep.join(filter(None, [PACKAGE_PARENT, os.environ.get("PYTHONPATH")]))
     try:
-        ray.init(address, runtime_env={"env_vars": {"PYTHONPATH": path}}, logging_level=logging.ERROR)
+        ray.init(address, runtime_env={"env_vars": {"PYTHONPATH": python_path()}}, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"no Ray cluster answers at {address}: {cause} Start one with: ray start --head") from None
@@ -49,24 +61,27 @@ def on_ray(
 ) -> Ended:
     """As many at a time as the cluster has room for, or `at_once` if that is not 0. Ray retries a lost node's jobs."""
     task = ray.remote(Job.run).options(num_cpus=cores, num_gpus=gpus)
-    waiting = list(jobs)
+    waiting = collections.deque(jobs)
     running: dict[Any, Job] = {}
     cancelled = False
     try:
         while running or (waiting and not should_stop()):
             while waiting and len(running) < (at_once or len(jobs)) and not should_stop():
-                running[task.remote(waiting[0], cores)] = waiting[0]
-                del waiting[0]
+                job = waiting.popleft()
+                handle = task.remote(job, cores, variables=sharing.on_ray(gpus))
+                running[handle] = job
             if should_stop() and not cancelled:
                 cancelled = True
                 for handle in running:
                     ray.cancel(handle)  # an interrupt, on which the job saves
-            for handle in ray.wait(list(running), timeout=0.2)[0]:
+            ready, _ = ray.wait(list(running), timeout=_POLL_SECONDS)
+            for handle in ready:
                 try:
                     outcome = ray.get(handle)
                 except ray.exceptions.RayError as error:
                     outcome = Outcome(STOPPED) if cancelled else Outcome(FAILED, str(error).strip().splitlines()[-1])
-                yield running.pop(handle), outcome
+                job = running.pop(handle)
+                yield job, outcome
         yield from ((job, Outcome(STOPPED)) for job in waiting)
     finally:
         ray.shutdown()

@@ -1,10 +1,14 @@
 """One run of a sweep, in a process of its own."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +16,17 @@ import tomli_w
 
 from atarilab import launcher
 from atarilab.config import presets
-from atarilab.system import processes
+from atarilab.errors import RunError, UsageError
+from atarilab.system import machine, processes
 
 FINISHED = "finished"
 STOPPED = "stopped"
 FAILED = "failed"
 PACKAGE_PARENT = str(Path(launcher.__file__).resolve().parent.parent)
+
+_POLL_SECONDS = 0.2
+_STOP_BY_FILE = os.name == "nt"  # there, terminate() kills without a save
+_STOP_FILE = "ATARILAB_STOP_FILE"
 
 
 class Outcome(NamedTuple):
@@ -32,6 +41,7 @@ class Job(NamedTuple):
 
     name: str
     command: str
+    """One of the launcher's, such as train-rnd, or the path of a user's script."""
     settings: dict[str, Any]
     out: Path
     cwd: Path
@@ -48,58 +58,109 @@ class Job(NamedTuple):
     def is_done(self) -> bool:
         """Whether it has finished, as it is now defined."""
         done = self.file(".done")
-        return done.exists() and done.read_text(encoding="utf-8") == self.receipt and self._spent_budget()
+        return done.exists() and done.read_bytes() == self.receipt.encode() and self._spent_budget()
 
-    def run(self, cores: int, should_stop: Callable[[], bool] = lambda: False) -> Outcome:
-        """Trains, or continues, on `cores` cores. `should_stop` or an interrupt makes it save and end."""
+    def run(
+        self, cores: int, should_stop: Callable[[], bool] = lambda: False, variables: Mapping[str, str] | None = None
+    ) -> Outcome:
+        """Trains, or continues, on `cores` cores. `should_stop` or an interrupt makes it save and end.
+
+        `variables` are added to its environment.
+        """
+        variables = variables or {}
         self.out.mkdir(parents=True, exist_ok=True)
         settings = {"threads": cores, "env_processes": cores} | self.settings
         self.file(".toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-        arguments = [self.command, "--config", str(self.file(".toml")), "--run-dir", str(self.file(""))]
-        path = os.pathsep.join(filter(None, [PACKAGE_PARENT, os.environ.get("PYTHONPATH")]))
         with self.file(".log").open("ab") as log:
-            start = log.tell()
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as job; job.train()", *arguments],
-                cwd=self.cwd,
-                env=os.environ | {"PYTHONPATH": path},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # it gets one signal, from here, and not a second from the terminal
-            )
-        interrupted = True
+            log_start = log.tell()
+            process = self._start(log.fileno(), variables)
         try:
-            while not _ended(process) and not should_stop():
-                pass
+            while process.poll() is None and not should_stop():
+                time.sleep(_POLL_SECONDS)
             interrupted = process.returncode is None
         finally:
-            process.terminate()
-            process.wait()
+            self._stop(process)
         if process.returncode == 0 and self._spent_budget():
             self.file(".done").write_text(self.receipt, encoding="utf-8")
             return Outcome(FINISHED)
-        if process.returncode == 0 or interrupted:
+        if interrupted or (process.returncode == 0 and self.file("").is_dir()):
             return Outcome(STOPPED)
-        said = self.file(".log").read_bytes()[start:].decode(errors="replace").strip().splitlines()
-        cause = next((line for line in reversed(said) if line.startswith("error: ")), said[-1] if said else "")
-        return Outcome(FAILED, f"{cause if process.returncode > 0 else 'killed'} (see {self.file('.log')})")
+        cause = self._cause(process.returncode, log_start)
+        if machine.MEMORY_SHARE in variables and "memory" in cause:
+            cause += " Runs at once share the memory: lower --jobs."
+        return Outcome(FAILED, f"{cause} (see {self.file('.log')})")
+
+    def _start(self, log: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        arguments = [self.command, "--config", str(self.file(".toml")), "--run-dir", str(self.file(""))]
+        environment = {**os.environ, **variables, "PYTHONPATH": python_path()}
+        if _STOP_BY_FILE:
+            self.file(".stop").unlink(missing_ok=True)
+            environment[_STOP_FILE] = str(self.file(".stop"))
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as job; job.train()", *arguments],
+            cwd=self.cwd,
+            env=environment,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            # It gets one signal, from here, and not a second from the terminal.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+
+    def _stop(self, process: subprocess.Popen[bytes]) -> None:
+        """Has it save, if it is still running, and waits for its end."""
+        if _STOP_BY_FILE:
+            self.file(".stop").touch()
+            process.wait()
+            self.file(".stop").unlink()
+        else:
+            process.terminate()
+            process.wait()
+
+    def _cause(self, status: int, log_start: int) -> str:
+        if status < 0:
+            return "killed"
+        if status == 0:
+            return 'it made no run folder. A script must end in: if __name__ == "__main__": main()'
+        lines = self.file(".log").read_bytes()[log_start:].decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if line.startswith("error: ")]
+        return (errors or lines or [f"status {status}"])[-1]
 
     def _spent_budget(self) -> bool:
-        log = self.file("") / "metrics.jsonl"
-        points = log.read_bytes().splitlines() if log.exists() else []
-        budget = points and presets.read_toml(self.file("") / "config.toml")["total_steps"]
-        return bool(points) and json.loads(points[-1])["step"] >= budget
+        """The log says so cheaply. If it does not, it may be torn or gone, and the checkpoint decides."""
+        run_dir = self.file("")
+        try:
+            budget = presets.read_toml(run_dir / "config.toml")["total_steps"]
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                last_line = (run_dir / "metrics.jsonl").read_bytes().splitlines()[-1]
+                if json.loads(last_line)["step"] >= budget:
+                    return True
+            return bool(_last_logged_step(run_dir) >= budget)
+        except (UsageError, RunError, LookupError, TypeError):
+            return False  # the trainer will say what is wrong with the folder
 
 
-def _ended(process: subprocess.Popen[bytes]) -> bool:
-    try:
-        process.wait(0.2)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
+def _last_logged_step(run_dir: Path) -> int:
+    from atarilab.runs import checkpoints  # it loads torch, which in the job's process must come after `utils`
+
+    checkpoint, _ = checkpoints.locate(run_dir)
+    return int(checkpoint.parts["run"]["last_point"][0])
+
+
+def python_path() -> str:
+    """A PYTHONPATH under which another process finds this package."""
+    return os.pathsep.join(filter(None, [PACKAGE_PARENT, os.environ.get("PYTHONPATH")]))
+
+
+def _stop_when_made(file: Path) -> None:
+    while not file.exists():
+        time.sleep(_POLL_SECONDS)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def train() -> None:
     """The job's process. If the sweep is killed, it saves and ends rather than run on unseen."""
     processes.when_parent_dies("SIGTERM")
+    if _STOP_FILE in os.environ:
+        threading.Thread(target=_stop_when_made, args=[Path(os.environ[_STOP_FILE])], daemon=True).start()
     launcher.main()

@@ -2,19 +2,20 @@
 
 import hashlib
 import itertools
+import math
 import re
 from pathlib import Path
 from typing import Any
 
-from atarilab import launcher
 from atarilab.config import presets
-from atarilab.config.settings import Settings
-from atarilab.environments import games
+from atarilab.environments import game_sets, games
 from atarilab.errors import UsageError, suggest
+from atarilab.sweeps import trainers
 from atarilab.sweeps.job import Job
 
 _KEYS = ("trainer", "config", "settings", "grid")
 _LONGEST_NAME = 120
+_MOST_RUNS = 100_000
 
 
 def _table(file: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
@@ -24,16 +25,25 @@ def _table(file: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     return presets.normalise_keys(table, path)
 
 
-def _command(trainer: object, path: Path) -> str:
-    known = [command.removeprefix("train-") for command in launcher.COMMANDS if command.startswith("train-")]
-    name = re.sub(r"^train[-_]|\.py$", "", str(trainer).lower())
-    if name not in known:
-        raise UsageError(f'{path} must name its trainer, as in trainer = "rnd". There are {", ".join(known)}.')
-    return f"train-{name}"
-
-
-def _settings_class(command: str) -> type[Settings]:
-    return launcher.load(command).Config  # type: ignore[no-any-return]
+def _grid(file: dict[str, Any], common: dict[str, Any], path: Path) -> dict[str, list[Any]]:
+    """The [grid] table, with each set of games spelled out and each game under one name."""
+    grid = _table(file, "grid", path)
+    if game_sets.members(str(common.get("env"))):
+        raise UsageError(f'{path}: {common["env"]} is a set of games. Put env = ["{common["env"]}"] under [grid].')
+    if game_sets.members(str(grid.get("env"))):
+        grid["env"] = [grid["env"]]
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UsageError(f"{path}: {key} in [grid] must be a list with something in it, such as [1, 2, 3].")
+        if key in common:
+            raise UsageError(f"{path}: {key} is both in [grid] and outside it. Keep one.")
+    if "env" in grid:
+        names = [name for entry in grid["env"] for name in game_sets.members(str(entry)) or [entry]]
+        grid["env"] = [games.atari_game(str(name)) or name for name in names]
+    size = math.prod(len(values) for values in grid.values())
+    if size > _MOST_RUNS:
+        raise UsageError(f"{path}: the grid has {size:,} points, and at most {_MOST_RUNS:,} are allowed. Split it up.")
+    return grid
 
 
 def _name(point: dict[str, Any]) -> str:
@@ -43,36 +53,38 @@ def _name(point: dict[str, Any]) -> str:
     return clean if clean == exact else f"{clean}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
 
 
+def _settings(command: str, chosen: dict[str, Any], path: Path) -> dict[str, Any]:
+    """`chosen` on top of its `config`. A typing mistake is refused here, or it would fail once for every run."""
+    config_class = trainers.config_class(command)
+    settings = dict(chosen)
+    if "config" in settings:
+        preset = str(settings.pop("config"))
+        beside = path.parent / preset
+        if beside.is_file():
+            preset = str(beside)
+        settings = presets.read_preset(preset, trainers.presets_folder(command)) | settings
+    for key, value in settings.items():
+        try:
+            config_class.read(key, value)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+    return settings
+
+
 def read(path: Path, out: Path) -> list[Job]:
     """One job for each point of the grid, with its folder under `out`. Seeds vary slowest."""
     file = presets.read_toml(path)
     for key in file.keys() - _KEYS:
         raise UsageError(f"{path}: unknown key {key!r}.{suggest(key, _KEYS)} Settings go under [settings] or [grid].")
-    settings = _table(file, "settings", path)
-    grid = _table(file, "grid", path)
-    common = {name: file[name] for name in ("trainer", "config") if name in file} | settings
-    for key, values in grid.items():
-        if not isinstance(values, list) or not values:
-            raise UsageError(f"{path}: {key} in [grid] must be a list with something in it, such as [1, 2, 3].")
-        if key in common:
-            raise UsageError(f"{path}: {key} is both in [grid] and outside it. Keep one.")
-    if "env" in grid:
-        grid["env"] = [games.atari_game(str(env)) or env for env in grid["env"]]
+    common = {name: file[name] for name in ("trainer", "config") if name in file} | _table(file, "settings", path)
+    grid = _grid(file, common, path)
     keys = sorted(grid, key=lambda key: key != "seed")
     jobs = {}
     for values in itertools.product(*(grid[key] for key in keys)):
         point = dict(zip(keys, values, strict=True))
+        name = _name(point)
         chosen = common | point
-        command = _command(chosen.pop("trainer", None), path)
-        if "config" in chosen:
-            base = str(chosen.pop("config"))
-            folder = launcher.scripts_folder() / "configs" / command.removeprefix("train-")
-            base = str(beside) if (beside := path.parent / base).is_file() else base
-            chosen = presets.read_preset(base, folder) | chosen
-        for key, value in chosen.items():  # a typing mistake would otherwise fail once for every run
-            try:
-                _settings_class(command).read(key, value)
-            except UsageError as error:
-                raise UsageError(f"{path}: {error}") from None
-        jobs[_name(point)] = Job(_name(point), command, chosen, out.resolve(), Path.cwd())
+        trainer = chosen.pop("trainer", None)
+        command = trainers.command_for(trainer, path)
+        jobs[name] = Job(name, command, _settings(command, chosen, path), out=out.resolve(), cwd=Path.cwd())
     return list(jobs.values())

@@ -3,16 +3,17 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
 import tyro
 
 from atarilab.config import flags
-from atarilab.config.settings import Count, NonNegative, Settings
+from atarilab.config.settings import Count, NonNegative, Range, Settings
 from atarilab.errors import RunError, UsageError, exit_status
 from atarilab.runs import folder
 from atarilab.storage import files
-from atarilab.sweeps import backends, plan
-from atarilab.sweeps.job import FAILED, FINISHED, STOPPED
+from atarilab.sweeps import backends, plan, rehearsal
+from atarilab.sweeps.job import FAILED, FINISHED, STOPPED, Job
 from atarilab.system import machine, signals
 
 
@@ -26,14 +27,14 @@ class Options(Settings):
     """The folder for its runs. By default, runs/ and the file's name."""
     jobs: Count = 0
     """Runs at a time. 0 means as many as there are cores for."""
-    cores: Count = 0
+    cores: Annotated[int, Range(0, 4096)] = 0
     """Cores for each run. 0 shares this machine's out evenly, and means 1 on Ray."""
     ray: str = ""
     """Run on the Ray cluster at this address (auto: the one started here), not on this machine."""
     gpus: NonNegative = 0.0
     """On Ray, GPUs to reserve for each run. Without any, a run sees none."""
     dry_run: bool = False
-    """List the runs and their state, and start nothing."""
+    """List the runs, their state and what would make them fail, and start nothing."""
 
 
 def sweep(options: Options) -> None:
@@ -49,27 +50,48 @@ def sweep(options: Options) -> None:
     jobs = plan.read(path, out)
     left = [job for job in jobs if not job.is_done()]
     print(f"Runs in {out}: {len(jobs)}. Finished: {len(jobs) - len(left)}.", flush=True)
-    if options.dry_run or not left:
-        for job in jobs if options.dry_run else ():
-            print(f"{'to run' if job in left else FINISHED:<10}{job.name}")
-        return
-    ray = options.ray and backends.connect(options.ray, options.cores or 1, options.gpus)
+    if options.dry_run:
+        _rehearse(jobs, left)
+    elif left:
+        _run(jobs, left, options)
+
+
+def _show(state: str, job: Job, detail: str = "") -> None:
+    line = f"{state:<9} {job.name}"
+    print(f"{line}: {detail}" if detail else line, flush=True)
+
+
+def _rehearse(jobs: Sequence[Job], left: Sequence[Job]) -> None:
+    faults = {job.name: fault for job, fault in rehearsal.faults(left)}
+    for job in jobs:
+        if job.name not in faults:
+            _show(FINISHED, job)
+        else:
+            _show("would fail" if faults[job.name] else "to run", job, faults[job.name])
+    causes = [fault for fault in faults.values() if fault]
+    if causes:
+        raise UsageError(f"{len(causes)} of the runs would fail. The first: {causes[0]}")
+
+
+def _run(jobs: Sequence[Job], left: Sequence[Job], options: Options) -> None:
+    least_cores = options.cores or 1
+    ray = backends.connect(options.ray, least_cores, options.gpus) if options.ray else None
     counts = collections.Counter({FINISHED: len(jobs) - len(left)})
     with files.writing_for_user(left[0].file("")), signals.StopRequest(impatient=False) as stop:
         if ray:
-            ended = backends.on_ray(ray, left, options.jobs, options.cores or 1, options.gpus, lambda: stop.received)
+            ended = backends.on_ray(ray, left, options.jobs, least_cores, options.gpus, lambda: stop.received)
         else:
-            at_once = min(options.jobs or max(1, machine.cores() // (options.cores or 1)), len(jobs))
-            ended = backends.local(
-                left, at_once, options.cores or max(1, machine.cores() // at_once), lambda: stop.received
-            )
-        for job, (state, detail) in ended:
-            counts[state] += 1
-            print(f"{state:<10}{job.name}{': ' * bool(detail)}{detail}", flush=True)
-    summary = f"{counts[FINISHED]} finished, {counts[STOPPED]} stopped, {counts[FAILED]} failed."
-    if counts[FAILED]:
-        raise RunError(f"{summary} The same command tries the others again.")
-    print(summary + " The same command goes on." * bool(counts[STOPPED]))
+            # By all the jobs, not those left: a run that goes on with other threads would round differently.
+            at_once = min(options.jobs or max(1, machine.cores() // least_cores), len(jobs))
+            cores = options.cores or max(1, machine.cores() // at_once)
+            ended = backends.local(left, at_once, cores, lambda: stop.received)
+        for job, outcome in ended:
+            counts[outcome.state] += 1
+            _show(outcome.state, job, outcome.detail)
+        summary = f"{counts[FINISHED]} finished, {counts[STOPPED]} stopped, {counts[FAILED]} failed."
+        if counts[FAILED]:
+            raise RunError(f"{summary} The same command tries the others again.")
+        print(f"{summary} The same command goes on." if counts[STOPPED] else summary)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
