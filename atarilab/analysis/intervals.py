@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-_BATCH = 500  # resamples at a time
+_MOST_RESAMPLES_AT_ONCE = 500
+_MOST_VALUES_AT_ONCE = 1_000_000
 
 
 class Interval(NamedTuple):
@@ -29,8 +30,9 @@ def _bootstrap(strata: Sequence[np.ndarray], statistic: Callable[..., Any], resa
         fixed = [(np.zeros_like(samples[0][..., :1]).T + s[0].T).T for s in single]
         return statistic(np.concatenate([*samples, *fixed], axis), axis=axis)
 
+    batch = int(np.clip(_MOST_VALUES_AT_ONCE // sum(s.size for s in strata), 1, _MOST_RESAMPLES_AT_ONCE))
     result = stats.bootstrap(
-        varied, pooled, n_resamples=resamples, batch=_BATCH, method="percentile", rng=np.random.default_rng(0)
+        varied, pooled, n_resamples=resamples, batch=batch, method="percentile", rng=np.random.default_rng(0)
     )
     low, high = result.confidence_interval
     return Interval(estimate, low, high)

@@ -83,7 +83,7 @@ def _dqn_name(config: Mapping[str, Any]) -> str:
     elif head == "q" and config.get("optimiser") != "adam":
         name = "DQN with RMSprop"
     steps_per_update = config.get("steps_per_update", 4)
-    return name if steps_per_update == 4 else f"{name} at --steps-per-update {steps_per_update}"
+    return name if steps_per_update == 4 else f"{name} at --steps-per-update {steps_per_update:g}"
 
 
 def algorithm_name(trainer: str, config: Mapping[str, Any]) -> str:
