@@ -17,8 +17,8 @@ _LONG_SHARE = 1 / 16  # or a game that freezes for a tune could never be got pas
 _PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
-_AFTER_CELL = 0.85
-_AFTER_PLACE = 0.5  # what a new cell leaves of idleness, and one where the player has never been
+_AFTER_CELL = 0.85  # what a new cell leaves of its area's idleness
+_AFTER_PLACE = 0.5  # the same, for one where the player has never been
 
 
 _Key = tuple[int, int, int]  # of an area: points, scene and column
@@ -65,7 +65,9 @@ class _Area:
         """Takes a new cell's x."""
         before = self.ends or [x, x]
         self.ends = [min(before[0], x), max(before[1], x)]
-        self.stuck = [stuck * (old == new) for stuck, old, new in zip(self.stuck, before, self.ends, strict=True)]
+        for side in range(2):
+            if self.ends[side] != before[side]:
+                self.stuck[side] = 0.0
 
 
 class Archive:
@@ -113,8 +115,10 @@ class Archive:
         ranks = np.unique([-points for points, _, _ in keys], return_inverse=True)[1][:, None]
         stuck = np.array([area.stuck for area in areas.values()])
         weights = (gaps * (gaps * self.grain > _SIDE) / ((1 + ranks) * (16 + stuck) ** 2)).ravel()
+        if not weights.any():
+            return []
         picks = []
-        for index in random.choice(len(weights), count, p=weights / weights.sum()).tolist() if weights.any() else ():
+        for index in random.choice(len(weights), count, p=weights / weights.sum()).tolist():
             key = keys[index // 2]
             side = index % 2
             near = [spot for spot in areas[key].cells if abs(spot[2] - ends.flat[index]) * self.grain <= _SIDE]
@@ -124,10 +128,11 @@ class Archive:
     def _in_fruitful_areas(self, count: int, random: np.random.Generator) -> list[_Pick]:
         """Areas that still give new cells, the more so with many points or on a new screen, and there a rare cell."""
         keys = list(self._areas)
-        picks = list[_Pick]()
+        picks: list[_Pick] = []
         table = np.array(keys)
         points, scenes, _ = table.T
-        idle, sizes = np.array([(area.idle, len(area.cells)) for area in self._areas.values()]).T
+        idle = np.array([area.idle for area in self._areas.values()])
+        sizes = np.array([len(area.cells) for area in self._areas.values()])
         ranks = np.unique(-points, return_inverse=True)[1]
         screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1].ravel()
         idle_on_screen = np.bincount(screens, idle)[screens]
@@ -136,16 +141,19 @@ class Archive:
         for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
             if times:
                 cells = self._areas[key].cells
-                spots = list(self._areas[key].cells)
+                spots = list(cells)
                 visits = np.array([(cells[spot].visits, self._places[_place(key, spot)]) for spot in spots])
                 rarity = ((1 + visits) ** [-1.25, -0.5]).prod(1)
-                picks += [(key, spots[i], None) for i in random.choice(len(spots), times, p=rarity / rarity.sum())]
+                chosen = random.choice(len(spots), times, p=rarity / rarity.sum())
+                picks += [(key, spots[index], None) for index in chosen]
         return picks
 
     def _actions(self, random: np.random.Generator) -> bytes:
-        pause = random.integers(paths.LONGEST_PAUSE + 1) if random.random() < _PAUSE_SHARE else 0
-        steps = self._config.trip_steps * (_LONG_FACTOR if random.random() < _LONG_SHARE else 1)
-        return bytes(int(pause)) + paths.random_actions(random, steps, self._num_actions, self._config.keep_action)
+        pause_draw = random.random()
+        pause = int(random.integers(paths.LONGEST_PAUSE + 1)) if pause_draw < _PAUSE_SHARE else 0
+        length_draw = random.random()
+        steps = self._config.trip_steps * (_LONG_FACTOR if length_draw < _LONG_SHARE else 1)
+        return bytes(pause) + paths.random_actions(random, steps, self._num_actions, self._config.keep_action)
 
     def absorb(self, plans: Sequence[Plan], trajectories: Sequence[Trajectory]) -> None:
         """Takes the outcome of the last `plan`."""
@@ -163,7 +171,8 @@ class Archive:
                 spot = features.spot(self.grain)
                 walked = (abs(spot[2] - before[2]) + abs(spot[3] - before[3])) * self.grain <= ACROSS
                 scene = self._scenes.number(features.scene, scene if walked and scene != _NO_SCENE else None)
-                area = self._areas[key := (features.points, scene, column)]
+                key = (features.points, scene, column)
+                area = self._areas[key]
                 place = _place(key, spot)
                 cell = area.cells.get(spot)
                 if cell is None:
@@ -171,9 +180,11 @@ class Archive:
                     if features.has_position:
                         area.stretch(spot[2])
                 if cell is None or length + steps < cell.length:
-                    branch = self._paths.branch(path, plan.actions) if branch is None else branch
+                    if branch is None:
+                        branch = self._paths.branch(path, plan.actions)
                     visits = cell.visits if cell else 0
-                    cell = area.cells[spot] = _Cell(length + steps, (branch, steps), state, x, visits)
+                    cell = _Cell(length + steps, (branch, steps), state, x, visits)
+                    area.cells[spot] = cell
                 cell.visits += 1
                 self._places[place] += 1
                 if features.room is not None:
@@ -183,13 +194,20 @@ class Archive:
         """The shortest way to the most points or, with none, the way to the cell that is furthest from the start."""
         top = self.points
         cells = [cell for key, area in self._areas.items() if key[0] == top for cell in area.cells.values()]
-        return self._paths.actions((min if top else max)(cells, key=lambda cell: cell.length).path)
+        choose = min if top else max
+        return self._paths.actions(choose(cells, key=lambda cell: cell.length).path)
 
     def metrics(self) -> dict[str, float]:
         """For the logs."""
         cells = sum(len(area.cells) for area in self._areas.values())
-        metrics = {"search/points": self.points, "search/cells": cells, "search/scenes": len(self._scenes)}
-        return {**metrics, **({"search/rooms": len(self._rooms)} if self._rooms else {})}
+        metrics: dict[str, float] = {
+            "search/points": self.points,
+            "search/cells": cells,
+            "search/scenes": len(self._scenes),
+        }
+        if self._rooms:
+            metrics["search/rooms"] = len(self._rooms)
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         areas = [
@@ -200,8 +218,13 @@ class Archive:
             )
             for key, area in self._areas.items()
         ]
-        shared = {"scenes": self._scenes.state_dict(), "paths": self._paths.state_dict()}
-        return {"areas": areas, "places": dict(self._places), "rooms": sorted(self._rooms), **shared}
+        return {
+            "areas": areas,
+            "places": dict(self._places),
+            "rooms": sorted(self._rooms),
+            "scenes": self._scenes.state_dict(),
+            "paths": self._paths.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._areas.clear()
@@ -210,7 +233,7 @@ class Archive:
             area.idle = idle
             area.ends = list(ends)
             area.stuck = list(stuck)
-            area.cells = {spot: _Cell(*rest) for spot, *rest in cells}
+            area.cells = {spot: _Cell(length, path, saved, x, visits) for spot, length, path, saved, x, visits in cells}
         self._places = collections.Counter(state["places"])
         self._rooms = set(state["rooms"])
         self._scenes.load_state_dict(state["scenes"])

@@ -59,7 +59,8 @@ def _moved_shades(screen: np.ndarray, changed: np.ndarray) -> list[int]:
         mask = screen == shade
         if mask.mean() < _BACKGROUND_SHARE:
             count, labels = cv2.connectedComponents(mask.view(np.uint8))
-            sizes, moved = (np.bincount(labels[where], minlength=count)[1:] for where in (mask, mask & changed))
+            sizes = np.bincount(labels[mask], minlength=count)[1:]
+            moved = np.bincount(labels[mask & changed], minlength=count)[1:]
             if ((sizes <= _LARGEST_SPRITE) & (2 * moved >= sizes)).any():
                 found.append(shade)
     return found
@@ -67,8 +68,9 @@ def _moved_shades(screen: np.ndarray, changed: np.ndarray) -> list[int]:
 
 def recognise(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Avatar:
     """Each pair is two screens that followed from one state, under different actions."""
-    trials = [(screen, changed) for screen, other in pairs if (changed := screen != other).any()]
-    votes = collections.Counter(shade for trial in trials for shade in _moved_shades(*trial))
+    compared = [(screen, screen != other) for screen, other in pairs]
+    trials = [(screen, changed) for screen, changed in compared if changed.any()]
+    votes = collections.Counter(shade for screen, changed in trials for shade in _moved_shades(screen, changed))
     shades = sorted(shade for shade, count in votes.items() if 2 * count >= len(trials))
     if not shades:
         return Avatar()
@@ -80,4 +82,4 @@ def recognise(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Avatar:
         if sprites.any():
             looks.append(blobs.counts[sprites.argmax()])
     usual = np.ceil(np.median(looks, 0)).astype(int).tolist() if looks else [0] * len(shades)
-    return Avatar(tuple(itertools.compress(shades, usual)), tuple(filter(None, usual)))
+    return Avatar(shades=tuple(itertools.compress(shades, usual)), pixels=tuple(filter(None, usual)))

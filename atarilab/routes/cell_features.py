@@ -63,13 +63,18 @@ class Bearing(NamedTuple):
         if not features.has_position:
             return self
         move = 0 if self.x is None else features.x - self.x
-        return Bearing((self.column + (move < -_EDGE_TO_EDGE) - (move > _EDGE_TO_EDGE)) % _COLUMNS, features.x)
+        column = self.column
+        if move < -_EDGE_TO_EDGE:  # it left by the right side, and came in by the left
+            column += 1
+        elif move > _EDGE_TO_EDGE:
+            column -= 1
+        return Bearing(column % _COLUMNS, features.x)
 
 
 def see_ram(game: Any, points: int) -> CellFeatures:
     """For Montezuma's Revenge."""
     level, room, x, y, inventory = rooms.whereabouts(game.ale)
-    return CellFeatures(points, inventory, bytes([level, room]), x, y, room)
+    return CellFeatures(points, items=inventory, scene=bytes([level, room]), x=x, y=y, room=room)
 
 
 def see_screen(game: Any, points: int, avatar: Avatar) -> CellFeatures:
@@ -78,7 +83,8 @@ def see_screen(game: Any, points: int, avatar: Avatar) -> CellFeatures:
     if position is None:
         coarse = cv2.resize(game.screen, _COARSE_SIZE, interpolation=cv2.INTER_AREA) // _COARSE_SHADE
         position = _FAR * (1 + zlib.crc32(coarse.tobytes())), 0
-    return CellFeatures(points, 0, game.screen[2::5, 2::4].tobytes(), *position, game.room())
+    x, y = position
+    return CellFeatures(points, items=0, scene=game.screen[2::5, 2::4].tobytes(), x=x, y=y, room=game.room())
 
 
 def differences(scenes: np.ndarray, scene: bytes) -> np.ndarray:
@@ -99,12 +105,13 @@ class Scenes:
     def number(self, scene: bytes, walked_from: int | None = None) -> int:
         """That of the nearest known picture, or a new one. A scene is joined to a like one that it is `walked_from`."""
         apart = differences(self._known, scene) if self._numbers else np.ones(1)
-        if apart[index := int(apart.argmin())] > SAME_SCENE and len(self._numbers) < _MOST_PICTURES:
+        index = int(apart.argmin())
+        if apart[index] > SAME_SCENE and len(self._numbers) < _MOST_PICTURES:
             self._known = np.frombuffer(self._known.tobytes() + scene, np.uint8).reshape(-1, len(scene))
             index = len(self._numbers)
             self._numbers.append(index)
-        if walked_from is not None and (other := self._numbers[walked_from]) != self._numbers[index]:
-            first, second = sorted([other, self._numbers[index]])
+        if walked_from is not None and self._numbers[walked_from] != self._numbers[index]:
+            first, second = sorted([self._numbers[walked_from], self._numbers[index]])
             if differences(self._known[first, None], self._known[second].tobytes())[0] <= SIMILAR:
                 self._numbers = [first if number == second else number for number in self._numbers]
         return self._numbers[index]

@@ -27,17 +27,16 @@ class Step(NamedTuple):
 def replay(scout: Scout, actions: bytes) -> list[Step]:
     """Plays a route from the start."""
     scout.restore(scout.start, 0, np.zeros(scout.game.observation_space.shape, np.uint8))
-    return [
-        Step(features, scout.save(), scout.game.observe()) for features in scout.walk(Plan(scout.start, 0, actions))
-    ]
+    plan = Plan(scout.start, points=0, actions=actions)
+    return [Step(features, scout.save(), scout.game.observe()) for features in scout.walk(plan)]
 
 
 def _is_similar(one: CellFeatures, other: CellFeatures) -> bool:
     """Loosely, as the position and the look-ahead already say most of it."""
+    if one.column != other.column:
+        return False
     picture = np.frombuffer(one.scene, np.uint8)[None]
-    return one.column == other.column and bool(
-        cell_features.differences(picture, other.scene)[0] <= cell_features.SIMILAR
-    )
+    return bool(cell_features.differences(picture, other.scene)[0] <= cell_features.SIMILAR)
 
 
 def _last_visits(route: Sequence[CellFeatures]) -> list[int]:
@@ -77,8 +76,8 @@ class Course:
         self._near: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
         for number, waypoint in enumerate(self.waypoints):
             points, items, x, y = waypoint.spot(GRAIN)
-            for spot in ((points, items, x + dx, y + dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1)):
-                self._near[spot].append(number)
+            for dx, dy in itertools.product((-1, 0, 1), repeat=2):
+                self._near[points, items, x + dx, y + dy].append(number)
 
     def locate(self, features: CellFeatures, among: range) -> int | None:
         """The nearest waypoint `among` those that `features` is at, and the latest of equally near ones."""

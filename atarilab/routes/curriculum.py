@@ -44,18 +44,21 @@ class Curriculum:
         """Stages count the more, the more often a whole game gets to them."""
         weights = (self.failure_rates + _REVISION) * (_FAR_OFF + np.append(1, self.reach[:-1]) ** 0.5)
         stages = random.choice(len(weights), count, p=weights / weights.sum())
+        run_ups = random.integers(_RUN_UP + 1, size=count)
         starts = []
-        for stage in np.maximum(stages - random.integers(_RUN_UP + 1, size=count), 0).tolist():
-            own = self._own[stage] if random.random() < self._own_share else []
+        for stage in np.maximum(stages - run_ups, 0).tolist():
+            draw = random.random()
+            own = self._own[stage] if draw < self._own_share else []
             starts.append(own[random.integers(len(own))] if own else self._routes[stage])
         return starts
 
     def absorb(self, outcomes: Iterable[Outcome], reached: Iterable[Start]) -> None:
         """Takes an environment's report."""
         for first, last, failed in outcomes:
-            passed = slice(first // STAGE, last // STAGE + (failed or last == self.course.end))
-            self._tries[passed] = _MEMORY * self._tries[passed] + 1
-            self._failures[passed] *= _MEMORY
+            last_stage_decided = failed or last == self.course.end
+            tried = slice(first // STAGE, last // STAGE + int(last_stage_decided))
+            self._tries[tried] = _MEMORY * self._tries[tried] + 1
+            self._failures[tried] *= _MEMORY
             if failed:
                 self._failures[last // STAGE] += 1
         for start in reached:
@@ -76,6 +79,6 @@ class Curriculum:
         return {"own": own, "failures": self._failures.tolist(), "tries": self._tries.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._own = [[Start(*start) for start in starts] for starts in state["own"]]
+        self._own = [[Start._make(start) for start in starts] for starts in state["own"]]
         self._failures[:] = state["failures"]
         self._tries[:] = state["tries"]

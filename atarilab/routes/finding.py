@@ -14,7 +14,7 @@ from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
 
 _TRAJECTORIES_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
-_HOPELESS_AFTER = 2000  # steps in which every trip ended at once
+_HOPELESS_AFTER = 2000  # steps in which every trajectory ended at once
 
 
 class Finder:
@@ -23,9 +23,10 @@ class Finder:
     def __init__(self, config: RouteConfig, game: Any, vector_env: VectorEnv, random: np.random.Generator) -> None:
         self._config = config
         self._game = game
+        self._found: dict[str, float] = {}
         self._vector_env = vector_env
         self._random = random
-        kit, self._uncounted = scout.equip(game, config.cells == "ram", random)
+        kit, self._uncounted = scout.equip(game, ram=config.cells == "ram", random=random)
         self._equip(kit)
         self._phase: Archive | Shortener | None = self._new_archive()
         self._searched = 0
@@ -54,11 +55,14 @@ class Finder:
         spent += sum(trajectory.steps for trajectory in trajectories)
         if isinstance(phase, Archive):
             self._searched += spent
-            ended = self._searched >= self._config.search_steps or 0 < self._config.enough_points <= phase.points
-            ended |= self._searched > _HOPELESS_AFTER and phase.metrics()["search/cells"] == 1
+            has_enough = 0 < self._config.enough_points <= phase.points
+            hopeless = self._searched > _HOPELESS_AFTER and phase.metrics()["search/cells"] == 1
+            ended = self._searched >= self._config.search_steps or has_enough or hopeless
         else:
             ended = phase.done
-        return spent + (self._take_route(phase) if ended else 0)
+        if ended:
+            spent += self._take_route(phase)
+        return spent
 
     def metrics(self) -> dict[str, float]:
         """For the logs. The archive's last metrics stay in them."""
@@ -83,7 +87,7 @@ class Finder:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._equip(scout.Kit(*state["kit"]))
+        self._equip(scout.Kit._make(state["kit"]))
         self._uncounted, self._searched = state["counts"]
         self._random.bit_generator.state = state["random"]
         self._found = dict(state["found"])
@@ -96,7 +100,6 @@ class Finder:
 
     def _equip(self, kit: scout.Kit) -> None:
         self._scout = scout.Scout(self._game, kit)
-        self._found = dict[str, float]()
         self._vector_env.call("equip", [(kit,)] * self._vector_env.num_envs)
 
     def _new_archive(self) -> Archive:
@@ -111,7 +114,8 @@ class Finder:
                 "such a game or, if it starts with a long pause, start again with more --trip-steps."
             )
         self._follow(actions, shorten=isinstance(phase, Archive) and self._config.shorten_steps > 0)
-        if len(self.steps) != len(actions) or (points := self.steps[-1].features.points) < phase.points:
+        points = self.steps[-1].features.points if self.steps else 0
+        if len(self.steps) != len(actions) or points < phase.points:
             raise RunError("the route does not replay: this game's saved states leave something out. Try another.")
         if isinstance(phase, Archive):
             self._found = phase.metrics()

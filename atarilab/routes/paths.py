@@ -14,7 +14,9 @@ ROOT = (-1, 0)
 def random_actions(random: np.random.Generator, steps: int, num_actions: int, keep: float) -> bytes:
     """Each repeats the one before it with chance `keep`, and otherwise is drawn afresh."""
     drawn = random.integers(num_actions, size=steps, dtype=np.uint8)
-    return drawn[np.maximum.accumulate(np.arange(steps) * (random.random(steps) >= keep))].tobytes()
+    afresh = random.random(steps) >= keep
+    latest_afresh = np.maximum.accumulate(np.where(afresh, np.arange(steps), 0))
+    return drawn[latest_afresh].tobytes()
 
 
 class Paths:

@@ -15,6 +15,7 @@ from atarilab.routes.settings import RouteConfig
 STAGE = 8
 """Waypoints in a stage, which is the unit of starts and of failures."""
 _REFUNDED_STEPS = 10  # before a lost life; or a fatal leap towards the goal would pay
+_PROVING_STAGES = 3  # that an attempt must get through before a state on its way counts as safe
 _LEAP = 24  # pixels in one step, which only a new life moves
 
 
@@ -73,7 +74,7 @@ class Practice:
         self.action_space = self._game.action_space
         self.action_names = self._game.action_names
         self.close = self._game.close
-        self._attempt = _Attempt(0, 0, 0, 0)
+        self._attempt = _Attempt(first=0, progress=0, points=0, lives=0)
         self._starts: list[Start] = []
         self._outcomes: list[Outcome] = []
         self._reached: list[Start] = []
@@ -112,16 +113,28 @@ class Practice:
             obs = self._obs_to_go_on_from
             self._obs_to_go_on_from = None
             before = self._attempt
-            progress = before.progress
-            self._attempt = _Attempt(progress, progress, before.points, before.lives, before.bearing, recovering=True)
-            self._attempt.position = before.position
+            self._attempt = _Attempt(
+                first=before.progress,
+                progress=before.progress,
+                points=before.points,
+                lives=before.lives,
+                bearing=before.bearing,
+                recovering=True,
+                position=before.position,
+            )
             return obs, {}
         start = self._starts.pop(0)
         self._starts.append(start)
         obs = np.frombuffer(zstandard.decompress(start.obs), np.uint8).reshape(self.observation_space.shape).copy()
         self._scout.restore(start.emulator, start.last_action, obs)
         column, x = self._course.bearings[start.progress]
-        self._attempt = _Attempt(start.progress, start.progress, start.points, self._game.ale.lives(), (column, x))
+        self._attempt = _Attempt(
+            first=start.progress,
+            progress=start.progress,
+            points=start.points,
+            lives=self._game.ale.lives(),
+            bearing=(column, x),
+        )
         return obs, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -137,7 +150,9 @@ class Practice:
         attempt.lives = lives
         attempt.points += max(int(points), 0)
         attempt.steps += 1
-        earned = -sum(attempt.earned) if died else self._move(self._scout.see(attempt.points), int(action), obs)
+        earned = -sum(attempt.earned)
+        if not died:
+            earned = self._move(self._scout.see(attempt.points), int(action), obs)
         attempt.earned = [*attempt.earned[1 - _REFUNDED_STEPS :], earned]
         wait = self._course.waits[attempt.progress]
         failed = died or attempt.idle >= config.patience + wait
@@ -145,8 +160,10 @@ class Practice:
         truncated = not terminated and attempt.steps >= config.attempt_steps + wait
         if (terminated or truncated) and not attempt.recovering:
             self._outcomes.append(Outcome(attempt.first, attempt.progress, failed))
-        if died and not over and game.np_random.random() < config.recovery:
-            self._obs_to_go_on_from = obs
+        if died and not over:
+            draw = game.np_random.random()
+            if draw < config.recovery:
+                self._obs_to_go_on_from = obs
         paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points)
         return obs, config.progress_reward * earned + paid, terminated, truncated, {}
 
@@ -161,7 +178,8 @@ class Practice:
         attempt.lost = attempt.lost or reborn
         attempt.bearing = (column, last_x)
         features = features._replace(column=column)
-        if attempt.lost and (back_at := self._course.locate(features, range(attempt.progress + 1))) is not None:
+        back_at = self._course.locate(features, range(attempt.progress + 1)) if attempt.lost else None
+        if back_at is not None:
             attempt.progress = back_at
             attempt.idle = 0
             attempt.unproven = []
@@ -170,9 +188,11 @@ class Practice:
         attempt.progress = self._course.advance(attempt.progress, features)
         attempt.idle = 0 if attempt.progress > before else attempt.idle + 1
         if attempt.progress // STAGE > before // STAGE:
-            attempt.unproven.append(tuple(Start.of(attempt.progress, attempt.points, self._scout.save(), action, obs)))
-            if len(attempt.unproven) > 3:
-                self._reached.append(Start(*attempt.unproven.pop(0)))
+            start = Start.of(attempt.progress, attempt.points, self._scout.save(), action, obs)
+            attempt.unproven.append(tuple(start))
+            if len(attempt.unproven) > _PROVING_STAGES:
+                proven = attempt.unproven.pop(0)
+                self._reached.append(Start._make(proven))
         return attempt.progress - before
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,4 +204,4 @@ class Practice:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._game.load_state_dict(state["game"])
         self._attempt = _Attempt(**state["attempt"])
-        self._starts = [Start(*start) for start in state["starts"]]
+        self._starts = [Start._make(start) for start in state["starts"]]

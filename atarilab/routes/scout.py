@@ -61,7 +61,8 @@ def equip(game: Any, ram: bool, random: np.random.Generator) -> tuple[Kit, int]:
             game.play(action, 0.0)
         return game.screen.copy()
 
-    for walk, *two in random.integers(game.action_space.n, size=(0 if ram else _PROBES, 3)).tolist():
+    probes = 0 if ram else _PROBES
+    for walk, *two in random.integers(game.action_space.n, size=(probes, 3)).tolist():
         hold(walk, _STEPS_BETWEEN_PROBES)
         state = start if game.ale.game_over() else game.save_emulator()
         screens = []
@@ -69,7 +70,9 @@ def equip(game: Any, ram: bool, random: np.random.Generator) -> tuple[Kit, int]:
             game.restore(state)
             screens.append(hold(action, _PROBE_STEPS))
         pairs += [(screens[0], screens[1]), (screens[1], screens[0])]
-    return Kit(ram, *avatar.recognise(pairs), start), len(pairs) // 2 * (_STEPS_BETWEEN_PROBES + 2 * _PROBE_STEPS)
+    player = avatar.recognise(pairs)
+    kit = Kit(ram, player.shades, player.pixels, start)
+    return kit, probes * (_STEPS_BETWEEN_PROBES + 2 * _PROBE_STEPS)
 
 
 class Scout:
@@ -80,26 +83,24 @@ class Scout:
         self.kit = kit
         self._avatar = avatar.Avatar(kit.shades, kit.pixels)
         against = zstandard.ZstdCompressionDict(kit.start, zstandard.DICT_TYPE_RAWCONTENT)
-        self._packer = zstandard.ZstdCompressor(dict_data=against)
-        self._unpacker = zstandard.ZstdDecompressor(dict_data=against)
+        self._compressor = zstandard.ZstdCompressor(dict_data=against)
+        self._decompressor = zstandard.ZstdDecompressor(dict_data=against)
         self._bearing = Bearing()
-        self.start = self._packer.compress(kit.start)
+        self.start = self._compressor.compress(kit.start)
 
     def see(self, points: int) -> CellFeatures:
         """The state that the last step led to."""
-        return (
-            cell_features.see_ram(self.game, points)
-            if self.kit.ram
-            else cell_features.see_screen(self.game, points, self._avatar)
-        )
+        if self.kit.ram:
+            return cell_features.see_ram(self.game, points)
+        return cell_features.see_screen(self.game, points, self._avatar)
 
     def save(self) -> bytes:
         """The emulator, compressed."""
-        return self._packer.compress(self.game.save_emulator())
+        return self._compressor.compress(self.game.save_emulator())
 
     def restore(self, state: bytes, *rest: Any) -> None:
         """Takes what `save` gave, and then the other arguments of the game's `restore`."""
-        self.game.restore(self._unpacker.decompress(state), *rest)
+        self.game.restore(self._decompressor.decompress(state), *rest)
 
     def walk(self, plan: Plan) -> Iterator[CellFeatures]:
         """What each step leads to. The step that loses a life, points or the game yields nothing, and is the last."""
@@ -112,7 +113,7 @@ class Scout:
             reward = self.game.play(action, 0.0)
             if reward < 0 or ale.lives() < lives or ale.game_over():
                 return
-            points = points + int(reward)
+            points += int(reward)
             lives = ale.lives()
             features = self.see(points)
             self._bearing = self._bearing.after(features)

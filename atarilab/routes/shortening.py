@@ -12,6 +12,7 @@ from atarilab.routes.settings import RouteConfig
 _TRAJECTORY_STEPS = 24 + SURVIVAL
 _STRIDE = 8  # waypoints that the sweep moves on by
 _FURTHEST_BACK = 24  # waypoints behind the sweep, when it is stuck
+_STUCK = 4  # rounds
 _LONG_STUCK = 16  # rounds
 _TURN_COST = 0.3  # in steps. Of two equally quick ways, the one with fewer changes of action is easier to learn
 _WAYPOINT_WORTH = 1.5  # in steps: a little more than one usually costs
@@ -48,7 +49,9 @@ class Shortener:
         first = self._paths.branch(paths.ROOT, actions[:1]), 1
         self._ways = {0: _Way(0.0, first, steps[0].state, steps[0].features.points, actions[0])}
         self._without_loops = bytes(actions[i + 1] for i in self._course.indices[:-1])
-        self._sweep = self._waited = self._spent = 0
+        self._sweep = 0
+        self._waited = 0
+        self._spent = 0
         self._origins: list[tuple[int, _Way]] = []
 
     @property
@@ -74,7 +77,8 @@ class Shortener:
         numbers = [number for number in known if number >= first] or known[-1:]
         leads = np.array([_WAYPOINT_WORTH * number - self._ways[number].cost for number in numbers])
         weights = np.exp((leads - leads.max()) / (4 + 2 * self._waited))
-        self._origins = [(n, self._ways[n]) for n in random.choice(numbers, count, p=weights / weights.sum()).tolist()]
+        chosen = random.choice(numbers, count, p=weights / weights.sum()).tolist()
+        self._origins = [(number, self._ways[number]) for number in chosen]
         bearings = self._course.bearings
         return [Plan(way.state, way.points, self._try(n, way, random), bearings[n]) for n, way in self._origins]
 
@@ -82,17 +86,21 @@ class Shortener:
         """Follows the route for a while, with or without its loops, then strays."""
         as_found = self._actions[self._course.indices[number] + 1 :]
         guides = as_found, self._without_loops[number:], bytes([way.last_action]) * _TRAJECTORY_STEPS
-        guide = guides[random.integers(len(guides))][: random.geometric(0.12) - 1]
+        guide = guides[random.integers(len(guides))]
+        guided_steps = random.geometric(0.12) - 1
         pause = 0
         length = _TRAJECTORY_STEPS
-        if random.random() < (0.6 if self._waited else 0.2):  # a long stretch, for obstacles that need timing
-            length *= 1 + (self._waited > 4)
-            if self._waited > _LONG_STUCK:  # perhaps the game freezes here, and one trip must outlast that
+        draw = random.random()
+        if draw < (0.6 if self._waited else 0.2):  # a long stretch, for obstacles that need timing
+            if self._waited > _STUCK:
+                length *= 2
+            if self._waited > _LONG_STUCK:  # perhaps the game freezes here, and one trajectory must outlast that
                 length += max(self._course.waits[number : number + _FURTHEST_BACK + _STRIDE])
-            guide = guides[random.integers(2)][: random.integers(_STRIDE, 2 * length)]
+            guide = guides[random.integers(2)]
+            guided_steps = int(random.integers(_STRIDE, 2 * length))
             pause = int(random.integers(min(_STRIDE * (1 + self._waited), paths.LONGEST_PAUSE)))
         strayed = paths.random_actions(random, length, self._num_actions, self._config.keep_action)
-        return bytes(pause) + (guide + strayed)[:length]
+        return bytes(pause) + (guide[:guided_steps] + strayed)[:length]
 
     def absorb(self, plans: Sequence[Plan], trajectories: Sequence[Trajectory]) -> None:
         """Takes the outcome of the last `plan`. The sweep moves on once a way leads beyond it."""
@@ -105,7 +113,8 @@ class Shortener:
                 progress = self._course.advance(progress, features)
                 cost = costs[steps - 1]
                 if progress > before and (progress not in self._ways or cost < self._ways[progress].cost):
-                    branch = self._paths.branch(way.path, plan.actions) if branch is None else branch
+                    if branch is None:
+                        branch = self._paths.branch(way.path, plan.actions)
                     self._ways[progress] = _Way(cost, (branch, steps), state, features.points, plan.actions[steps - 1])
         self._spent += sum(trajectory.steps for trajectory in trajectories)
         reached = max(self._ways)
@@ -142,6 +151,6 @@ class Shortener:
         return {"ways": ways, "paths": self._paths.state_dict(), "sweep": [self._sweep, self._waited, self._spent]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ways = {number: _Way(*way) for number, *way in state["ways"]}
+        self._ways = {number: _Way._make(way) for number, *way in state["ways"]}
         self._sweep, self._waited, self._spent = state["sweep"]
         self._paths.load_state_dict(state["paths"])
