@@ -50,7 +50,7 @@ class Options(Settings):
     device: str = "cpu"
     """auto, cpu, cuda or cuda:N. One game at a time needs no GPU."""
     allow_import: bool = False
-    """Import the Python code that the checkpoint's environment or bonus names. Only if you trust it."""
+    """Import the Python code of the checkpoint's own environment, bonus or network. Only if you trust it."""
 
 
 def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: bool) -> Iterator[np.ndarray]:
@@ -70,7 +70,7 @@ def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: 
             beside = [side_panel.draw(status, obs, decision)] if with_panel else []
             obs, reward, terminated, truncated, info = env.step(decision.actions[0])
             score = round(score + reward, 4)
-            step = step + 1
+            step += 1
             starts = terminated or truncated
             for screen in env.render():
                 yield np.hstack([panel.fit(screen), *beside])
@@ -96,6 +96,8 @@ def enjoy(options: Options) -> Path | None:
     protocol = envs.EnvConfig.subset_of(checkpoint.config)
     player = models.load_player(checkpoint, device, options.panel, options.allow_import)
     print(f"Playing     {path} (step {checkpoint.step:,})\nProtocol    {envs.describe(env_id, protocol)}", flush=True)
+    if not checkpoint.trained_by.stock:
+        print(f"Script      {checkpoint.trained_by.label}", flush=True)
     used = privileges(checkpoint.config)
     if used:
         print(f"Training    {used}", flush=True)
@@ -113,7 +115,9 @@ def enjoy(options: Options) -> Path | None:
         frames = itertools.takewhile(lambda _: not stop.received, frames)  # Ctrl-C keeps what has been recorded
         if target is None:
             window.show(frames, fps)
-        elif written := video.write(target, frames, fps):
+            return None
+        written = video.write(target, frames, fps)
+        if written:
             print(f"Recorded {written / fps:.1f} seconds to {target}")
     return target
 

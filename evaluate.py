@@ -7,7 +7,7 @@ import math
 import statistics
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import utils  # before torch
 
@@ -18,15 +18,16 @@ import envs
 import models
 from atarilab.analysis import intervals, references
 from atarilab.config import flags
-from atarilab.config.settings import Count, PositiveCount, Settings, Switch
+from atarilab.config.settings import Count, Range, Settings, Switch
 from atarilab.environments import games
 from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import optimism
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.kernels import switch
 from atarilab.logs import progress
 from atarilab.playing import evaluation
 from atarilab.runs import folder
-from atarilab.runs.config import privileges
+from atarilab.runs.config import MOST_GAMES, privileges
 
 PROTOCOLS: dict[str, dict[str, Any]] = {
     "training": {},
@@ -41,8 +42,8 @@ class Options(Settings):
 
     checkpoint_or_run: tyro.conf.Positional[str] = ""
     """A checkpoint file or a run folder. By default, the latest run under runs/."""
-    episodes: PositiveCount = 30
-    """Whole games to play."""
+    episodes: Annotated[int, Range(1, MOST_GAMES)] = 30
+    """Whole games to play, 100,000 at most."""
     seed: Count = 0
     """Seeds the games and the agent's choices."""
     protocol: Literal["training", "sticky", "noop"] = "training"
@@ -60,7 +61,9 @@ class Options(Settings):
     env_processes: Count = 0
     """Processes that step games. 0 means one per core. It never changes results."""
     allow_import: bool = False
-    """Import the Python code that the checkpoint's environment or bonus names. Only if you trust it."""
+    """Import the Python code of the checkpoint's own environment, bonus or network. Only if you trust it."""
+    fast_kernels: bool = True
+    """Use atarilab's faster ways to compute standard layers. They change results by rounding only."""
 
 
 def evaluate(options: Options) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def evaluate(options: Options) -> dict[str, Any]:
     cap = {"max_episode_steps": options.max_episode_steps} if options.max_episode_steps else {}
     protocol = envs.EnvConfig.subset_of(checkpoint.config | PROTOCOLS[options.protocol] | cap)
     player = models.load_player(checkpoint, device, show_bonus=False, allow_import=options.allow_import)
-    with progress.counting("games", options.episodes) as count:
+    with switch.fast_kernels(options.fast_kernels), progress.counting("games", options.episodes) as count:
         factory = envs.factory(env_id, protocol)
         played = evaluation.play(player, factory, options.episodes, options.seed, options.env_processes, on_game=count)
     assert played is not None
@@ -87,6 +90,7 @@ def evaluate(options: Options) -> dict[str, Any]:
     return {
         "checkpoint": str(path),
         "algorithm": checkpoint.algorithm,
+        "script": checkpoint.trained_by.label,
         "step": checkpoint.step,
         "env": env_id,
         "protocol": {"name": options.protocol, "summary": envs.describe(env_id, protocol), **protocol.values()},
@@ -108,15 +112,16 @@ def evaluate(options: Options) -> dict[str, Any]:
 def table(result: dict[str, Any]) -> str:
     """`result`, for people."""
     lines = [f"Agent       {result['checkpoint']} (step {result['step']:,})"]
-    lines += [f"Training    {result['training']}"] if result["training"] else []
-    lines += [
-        f"Protocol    {result['protocol']['summary']}",
-        "",
-        "game       score     steps" + "  rooms" * bool(result["rooms"]),
-    ]
+    if result.get("script", f"train_{result['algorithm']}.py") != f"train_{result['algorithm']}.py":
+        lines.append(f"Script      {result['script']}")
+    if result["training"]:
+        lines.append(f"Training    {result['training']}")
+    header = "game       score     steps  rooms" if result["rooms"] else "game       score     steps"
+    lines += [f"Protocol    {result['protocol']['summary']}", "", header]
     for index, (score, length) in enumerate(zip(result["scores"], result["lengths"], strict=True)):
         rooms = f"{result['rooms'][index]:>7}" if result["rooms"] else ""
-        lines.append(f"{index + 1:>4}{score:>12,.7g}{length:>10,}{rooms}{'  (cut off)' * result['timed_out'][index]}")
+        cut_off = "  (cut off)" if result["timed_out"][index] else ""
+        lines.append(f"{index + 1:>4}{score:>12,.10g}{length:>10,}{rooms}{cut_off}")
     interval = " (95% interval {:,.2f} to {:,.2f})".format(*result["ci95"]) if result["ci95"] else ""
     lines += ["", f"Mean        {result['mean']:,.2f}{interval}", f"Median      {result['median']:,.2f}"]
     if result["human_normalised"] is not None:

@@ -1,25 +1,124 @@
 """The agents' networks, and rebuilding one from a checkpoint.
 
-Shapes: T time, B batch, A actions, K value streams. Each network keeps its constructor's arguments as `init_kwargs`,
-which checkpoints store, so that nothing else is needed to rebuild it.
+Shapes: T time, B batch, A actions, K value streams.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from atarilab import compat
+from atarilab.config.settings import Formerly, OneOf, Settings, Switch
 from atarilab.errors import UsageError
 from atarilab.exploration import catalogue, optimism
+from atarilab.exploration.bonus import Bonus
 from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.kernels.dense import Linear
 from atarilab.learning import distributions, encoders, layers, normalisers, q_heads
 from atarilab.playing import players
+from atarilab.runs import networks
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH = 256
 _CNN_WIDTH = 448
+
+
+def nature(channels: int) -> nn.Sequential:
+    """Mnih et al. (2015)."""
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, kernel_size=4, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(64, 64, kernel_size=3, stride=1),
+        nn.ReLU(),
+    )
+
+
+def rnd(channels: int) -> nn.Sequential:
+    """The policy's in the code of Burda et al. (2018)."""
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, kernel_size=4, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(64, 64, kernel_size=4, stride=1),
+        nn.ReLU(),
+    )
+
+
+def small(channels: int) -> nn.Sequential:
+    """A3C's (Mnih et al., 2016)."""
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, kernel_size=8, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, kernel_size=4, stride=2),
+        nn.ReLU(),
+    )
+
+
+def der(channels: int) -> nn.Sequential:
+    """Data-efficient Rainbow's (van Hasselt et al., 2019)."""
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, kernel_size=5, stride=5),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, kernel_size=5, stride=5),
+        nn.ReLU(),
+    )
+
+
+def tiny(channels: int) -> nn.Sequential:
+    """For the maze of Rashid et al. (2020), and for any image that is too small for the others."""
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, kernel_size=3, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, kernel_size=3, stride=2),
+        nn.ReLU(),
+    )
+
+
+def impala(channels: int) -> nn.Sequential:
+    """Impala's residual blocks as in Beyond The Rainbow: twice as wide, spectrally normalised, and pooled to 6x6."""
+    stack = nn.Sequential()
+    for before, after in ((channels, 32), (32, 64), (64, 64)):
+        stack.append(nn.Conv2d(before, after, kernel_size=3, padding=1))
+        stack.append(nn.MaxPool2d(kernel_size=3, stride=2, padding=1))
+        stack.append(layers.ResidualBlock(after))
+        stack.append(layers.ResidualBlock(after))
+    stack.append(nn.ReLU())
+    stack.append(nn.AdaptiveMaxPool2d(6))
+    return stack
+
+
+ENCODERS: dict[str, Callable[[int], nn.Module]] = {
+    "nature": nature,
+    "rnd": rnd,
+    "small": small,
+    "der": der,
+    "tiny": tiny,
+    "impala": impala,
+}
+"""What --encoder and --bonus-encoder choose from, in every trainer. The layers get frames that are scaled to [0, 1]."""
+
+EncoderName = Annotated[str, OneOf(ENCODERS)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderConfig(Settings):
+    """How frames reach an encoder."""
+
+    pad_frames: Annotated[Switch, Formerly("off")] = "auto"
+    """Add zeros below and to the right of a frame whose edge the encoder would not read. auto: always, except where
+    the encoder's own paper leaves that edge unread (der at 84x84, tiny at 24x24)."""
+
+
+def make_encoder(name: str, obs_shape: Sequence[int], slope: float = 0.0, pad_frames: str = "auto") -> encoders.Encoder:
+    """From obs [B, ...] to features [B, num_features]. Vectors get one dense layer in the place of convolutions."""
+    return encoders.from_table(ENCODERS, name, obs_shape, slope, pad_frames)
 
 
 class PolicyOutput(NamedTuple):
@@ -39,7 +138,25 @@ def _embed(obs: Tensor, encoder: nn.Module, obs_normaliser: nn.Module | None, tr
     return trunk(encoder(by_env.flatten(0, 1), obs_normaliser)).unflatten(0, by_env.shape[:2]).transpose(0, 1)
 
 
-class PpoPolicy(nn.Module):
+class ActorCritic(nn.Module):
+    """What the policies below have in common."""
+
+    init_kwargs: dict[str, Any]
+    critic: nn.Module
+    value_kwargs: ClassVar[tuple[str, ...]] = ("streams",)
+    """The constructor's arguments that shape the critic alone."""
+
+    def load_without_values(self, state: Mapping[str, Any]) -> None:
+        """For --init-from an agent that learned other rewards: takes its weights, but for the critic's."""
+        self.load_state_dict({**state, **self.critic.state_dict(prefix="critic.")})
+
+    def player(self, config: Mapping[str, Any], device: torch.device) -> players.Player:
+        """How enjoy.py and evaluate.py play it."""
+        return players.PolicyPlayer(self, device)
+
+
+@networks.rebuildable
+class PpoPolicy(ActorCritic):
     """The policy of Burda et al. (2018), as in their released code: CNN or GRU, with a value head per stream."""
 
     def __init__(
@@ -52,24 +169,15 @@ class PpoPolicy(nn.Module):
         streams: int,
         whitening: dict[str, Any] | None = None,
         continuous: bool = False,
+        pad_frames: str = "off",
     ) -> None:
         super().__init__()
-        self.init_kwargs: dict[str, Any] = {
-            "obs_shape": list(obs_shape),
-            "num_actions": num_actions,
-            "encoder": encoder,
-            "recurrent": recurrent,
-            "heads": heads,
-            "streams": streams,
-            "whitening": whitening,
-            "continuous": continuous,
-        }
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = layers.orthogonal(encoders.build(encoder, obs_shape))
+        self.encoder = layers.orthogonal(make_encoder(encoder, obs_shape, pad_frames=pad_frames))
         trunk = [Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
         width = _TRUNK_WIDTH
         if heads == "residual" and not recurrent:
-            trunk = [*trunk, Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()]
+            trunk += [Linear(_TRUNK_WIDTH, _CNN_WIDTH), nn.ReLU()]
             width = _CNN_WIDTH
         self.trunk = layers.orthogonal(nn.Sequential(*trunk))
         self.gru = layers.orthogonal(layers.GRU(width, width), 1.0) if recurrent else None
@@ -88,12 +196,12 @@ class PpoPolicy(nn.Module):
         x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
-        return PolicyOutput(
-            distributions.read(self.actor(x).float(), self.log_std), self.critic(x).float(), state.float()
-        )
+        distribution = distributions.read(self.actor(x).float(), self.log_std)
+        return PolicyOutput(distribution, self.critic(x).float(), state.float())
 
 
-class A3cPolicy(nn.Module):
+@networks.rebuildable
+class A3cPolicy(ActorCritic):
     """The actor-critic of Mnih et al. (2016). Torch's default initialisation is the paper's: +-1 / sqrt(inputs)."""
 
     def __init__(
@@ -104,18 +212,11 @@ class A3cPolicy(nn.Module):
         lstm: bool,
         whitening: dict[str, Any] | None,
         continuous: bool = False,
+        pad_frames: str = "off",
     ) -> None:
         super().__init__()
-        self.init_kwargs: dict[str, Any] = {
-            "obs_shape": list(obs_shape),
-            "num_actions": num_actions,
-            "encoder": encoder,
-            "lstm": lstm,
-            "whitening": whitening,
-            "continuous": continuous,
-        }
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = encoders.build(encoder, obs_shape)
+        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames)
         self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
@@ -131,6 +232,7 @@ class A3cPolicy(nn.Module):
         return PolicyOutput(distributions.read(self.actor(x), self.log_std), self.critic(x), state)
 
 
+@networks.rebuildable
 class QNetwork(nn.Module):
     """An encoder, one or two dense streams (noisy if `sigma0` is above 0), and a head that reads their outputs.
 
@@ -138,6 +240,8 @@ class QNetwork(nn.Module):
     member by member. A `prior_scale` adds to each a frozen random network of the same shape (Osband et al., 2018).
     With `shared_hidden` one hidden layer feeds them all, and a stream is only its last layer.
     """
+
+    init_kwargs: dict[str, Any]
 
     def __init__(
         self,
@@ -151,23 +255,12 @@ class QNetwork(nn.Module):
         members: int = 1,
         prior_scale: float = 0.0,
         shared_hidden: bool = False,
+        pad_frames: str = "off",
     ) -> None:
         super().__init__()
-        self.init_kwargs: dict[str, Any] = {
-            "obs_shape": list(obs_shape),
-            "num_actions": num_actions,
-            "encoder": encoder,
-            "hidden": hidden,
-            "dueling": dueling,
-            "sigma0": sigma0,
-            "head": head,
-            "members": members,
-            "prior_scale": prior_scale,
-            **({"shared_hidden": True} if shared_hidden else {}),  # or it would differ from blueprints that lack it
-        }
         self.members = members
         self._prior_scale = prior_scale
-        self.encoder = encoders.build(encoder, obs_shape)
+        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames)
         self.head = q_heads.build(self.encoder.num_features, **head)
 
         def dense(inputs: int, outputs: int) -> nn.Linear:
@@ -218,6 +311,11 @@ class QNetwork(nn.Module):
         """[K * B, ...] -> [K, B, ...]."""
         return rows.unflatten(0, (self.members, -1))
 
+    def player(self, config: Mapping[str, Any], device: torch.device, bonus: Bonus | None = None) -> players.Player:
+        """How enjoy.py and evaluate.py play it. With --eval-optimism, the `bonus` adds to its Q-values."""
+        added = optimism.in_evaluation(ReplayBonusConfig.subset_of(config), bonus)
+        return players.QPlayer(self, device, config["eval_epsilon"], added, bonus)
+
     @torch.no_grad()
     def start_at(self, value: float) -> None:
         """Sets the last biases, so that every Q-value starts near `value`."""
@@ -249,36 +347,38 @@ def place(network: layers.M, device: torch.device) -> layers.M:
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
+def make_bonus(**init_kwargs: Any) -> Bonus:
+    """The bonus that `catalogue.init_kwargs` describes, with the encoders above."""
+    return catalogue.build(**init_kwargs, make_encoder=make_encoder)
+
+
 def load_player(
     checkpoint: Checkpoint, device: torch.device, show_bonus: bool = True, allow_import: bool = False
 ) -> players.Player:
-    """The agent in a checkpoint, ready to play. A user's own bonus is loaded only with `allow_import`."""
-
-    def rebuild(name: str, build: Any) -> Any:
-        try:
-            network = build(**checkpoint.init_kwargs[name])
-            network.load_state_dict(checkpoint.parts[name])
-        except (KeyError, TypeError, RuntimeError):
-            raise UsageError(f"the checkpoint's {name} does not fit models.py. Use the code that trained it.") from None
-        return place(network, device).eval()
-
-    config = ReplayBonusConfig.subset_of(checkpoint.config)
+    """The agent in a checkpoint, ready to play. A user's own code is loaded only with `allow_import`."""
+    for setting in ("encoder", "bonus_encoder"):
+        if checkpoint.config.get(setting, "tiny") not in ENCODERS:
+            networks.import_script(checkpoint, allow_import, f"encoder {checkpoint.config[setting]!r}")
+    name = next(iter(checkpoint.init_kwargs))
+    kind = networks.find_class(checkpoint, name, sys.modules[__name__], allow_import)
+    if not hasattr(kind, "player"):
+        raise UsageError(f"{kind.__name__} does not say how it plays. Give it a player() method, as models.py has.")
+    network = place(networks.rebuild(checkpoint, name, kind), device).eval()
+    acts_on_bonus = checkpoint.config.get("eval_optimism", False)
     bonus = None
-    if "bonus" in checkpoint.init_kwargs and (show_bonus or config.eval_optimism):
-        name = checkpoint.init_kwargs["bonus"]["settings"]["bonus"]
-        if allow_import or name in catalogue.BUILT_IN:
-            bonus = rebuild("bonus", catalogue.build)
-        elif config.eval_optimism:
+    if "settings" in checkpoint.init_kwargs.get("bonus", {}) and (show_bonus or acts_on_bonus):
+        bonus_name = checkpoint.init_kwargs["bonus"]["settings"]["bonus"]
+        if allow_import or bonus_name in catalogue.BUILT_IN:
+            bonus = place(networks.rebuild(checkpoint, "bonus", make_bonus), device).eval()
+        elif acts_on_bonus:
             raise UsageError(
-                f"this agent acts on the bonus {name!r}, which runs a file. If you trust it: --allow-import."
+                f"this agent acts on the bonus {bonus_name!r}, which runs a file. If you trust it: --allow-import."
             )
-    player: players.Player
-    if checkpoint.algorithm in ("rnd", "route", "a3c"):
-        kind = A3cPolicy if checkpoint.algorithm == "a3c" else PpoPolicy
-        player = players.PolicyPlayer(rebuild("policy", kind), device)
-    elif checkpoint.algorithm == "dqn":
-        added = optimism.in_evaluation(config, bonus)
-        player = players.QPlayer(rebuild("online", QNetwork), device, checkpoint.config["eval_epsilon"], added)
+    if acts_on_bonus:
+        player = network.player(checkpoint.config, device, bonus)
     else:
-        raise UsageError(f"this atarilab cannot play a {checkpoint.algorithm!r} checkpoint. Upgrade it.")
+        player = network.player(checkpoint.config, device)
     return players.ShowingBonus(player, bonus, device) if bonus is not None and show_bonus else player
+
+
+compat.keep_released_names(globals())

@@ -6,6 +6,7 @@ With no preset, this runs the paper's settings, which need 16 cores. On a few co
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -19,30 +20,29 @@ from torch import Tensor
 
 import envs
 import models
-from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
-from atarilab.environments import shard
+from atarilab import compat, launcher
+from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range
 from atarilab.environments.games import Game
 from atarilab.environments.vector import WARM_UP, Spaces, VectorEnv, env_seeds, probe
 from atarilab.errors import RunError, exit_status
-from atarilab.learning import hogwild, memory, optimisers, ranks, returns, schedules
+from atarilab.learning import footprints, hogwild, optimisers, returns, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations
 from atarilab.learning.transfer import upload
 from atarilab.learning.workers import WorkerError, WorkerGroup, WorkerLink
 from atarilab.playing import evaluation, players
-from atarilab.runs import command_line
+from atarilab.runs import command_line, folder
 from atarilab.runs.config import EvaluationConfig
+from atarilab.runs.launch import Launch
 from atarilab.runs.run import Run
 from atarilab.system import signals
 
-PRESETS = Path(__file__).parent / "configs" / "a3c"
+PRESETS = launcher.scripts_folder() / "configs" / "a3c"
 CPU = torch.device("cpu")
-WORKER_BYTES = 300_000_000  # mostly torch itself
-WORKER_GPU_BYTES = 500_000_000  # an allowance for its own CUDA context
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(envs.ClassicEnvConfig, EvaluationConfig):
+class Config(models.EncoderConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """Settings of A3C."""
 
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 80_000_000
@@ -56,11 +56,11 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
 
     policy: Literal["ff", "lstm"] = "ff"
     """Feed-forward, or with an LSTM of 256 cells."""
-    encoder: Literal["small", "nature", "tiny"] = "small"
-    """The convolutions of the A3C paper, of Nature DQN, or for small images."""
+    encoder: models.EncoderName = "small"
+    """The convolutions, from the table in models.py: small, nature, rnd, der, tiny or impala."""
     whiten_obs: bool = False
     """Standardise each pixel by its statistics under random play, instead of dividing it by 255."""
-    warmup_steps: PositiveCount = 2048
+    warmup_steps: Annotated[int, Range(1, 10**7)] = 2048
     """Random steps that give those statistics."""
     whiten_clip: Positive = 5.0
     """Whitened pixels are clipped to plus or minus this."""
@@ -99,10 +99,15 @@ class Config(envs.ClassicEnvConfig, EvaluationConfig):
 def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim.Optimizer]:
     """The network, on the CPU, and its optimiser."""
     frame_shape = envs.frame_shape(config.env, config, spaces.obs_shape)
-    whitening = {"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None
-    shapes = (spaces.obs_shape, spaces.num_actions)
-    lstm = config.policy == "lstm"
-    policy = models.A3cPolicy(*shapes, config.encoder, lstm, whitening, spaces.continuous)
+    policy = models.A3cPolicy(
+        spaces.obs_shape,
+        spaces.num_actions,
+        encoder=config.encoder,
+        lstm=config.policy == "lstm",
+        whitening={"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None,
+        continuous=spaces.continuous,
+        pad_frames=config.pad_frames,
+    )
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
         return policy, optimisers.Adam(weights, config.lr, config.adam_eps).allocated()
@@ -137,6 +142,7 @@ class Worker:
         shared.attach(self.shared, self.optimiser)
         self.local = models.place(copy.deepcopy(self.shared), device)
         self.pairs = list(zip(self.local.parameters(), self.shared.parameters(), strict=True))
+        self.buffer_pairs = hogwild.moving_buffers(self.local, self.shared)
         self.obs = Observations(config.t_max + 1, vector_env.num_envs, vector_env.obs_shape, device).all
         self.state = torch.zeros(vector_env.num_envs, self.local.state_size, device=device)
         self.starts = torch.ones(vector_env.num_envs, dtype=torch.bool, device=device)
@@ -154,9 +160,8 @@ class Worker:
         rewards = []
         games = []
         self.obs[0] = upload(self.vector_env.obs, device)
-        uniforms = upload(
-            torch.rand(config.t_max, 1, self.vector_env.num_envs, *self.vector_env.spaces.action_shape), device
-        )
+        action_shape = self.vector_env.spaces.action_shape
+        uniforms = upload(torch.rand(config.t_max, 1, self.vector_env.num_envs, *action_shape), device)
         for t, uniform in enumerate(uniforms):
             output = self.local(self.obs[t, None], self.state, self.starts[None])
             actions.append(output.distribution.sample(uniform)[0].cpu())
@@ -184,18 +189,25 @@ class Worker:
         terms = segment_loss(config, self.local, segment)
         terms["loss/total"].backward()
         terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.local.parameters(), config.max_grad_norm)
-        metrics = torch.stack(list(terms.values())).detach().cpu()
-        if not metrics.isfinite().all():
+        means = torch.stack([term.detach().float().mean() for term in terms.values()])
+        metrics = dict(zip(terms, means.tolist(), strict=True))
+        if not math.isfinite(metrics["loss/total"] + metrics["optimiser/grad_norm"]):
             raise FloatingPointError("the loss or its gradient is not finite, so it was not applied")
         for local, shared in self.pairs:
-            shared.grad = local.grad.cpu()  # type: ignore[union-attr]
+            shared.grad = None if local.grad is None else local.grad.cpu()
         optimisers.set_lr(self.optimiser, learning_rate(config, step))
         self.optimiser.step()
-        return dict(zip(terms, metrics.tolist(), strict=True))
+        for local_buffer, shared_buffer in self.buffer_pairs:
+            shared_buffer.copy_(local_buffer)
+        return metrics
 
 
 def segment_loss(config: Config, policy: models.A3cPolicy, segment: Segment) -> dict[str, Tensor]:
-    """The loss ("loss/total"), summed over time and averaged over games, and the means of its parts."""
+    """The entry "loss/total" is minimised, and the mean of every entry is logged.
+
+    loss = sum_t (-log pi(a_t) * A_t + value_weight * (return_t - V_t)^2 - entropy_weight * entropy_t), averaged over
+    the games. A term that is added to `total` may be a value for each step [T, B], or a mean over them.
+    """
     output = policy(segment.obs, segment.first_state, segment.starts)  # its last state is dropped: that obs comes again
     values = output.values[..., 0]
     distribution = output.distribution.first(len(segment.actions))
@@ -205,9 +217,13 @@ def segment_loss(config: Config, policy: models.A3cPolicy, segment: Segment) -> 
     value_loss = (advantages + values[:-1].detach() - values[:-1]).square()
     entropy = distribution.entropy()
     total = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
-    parts = {"loss/policy": policy_loss, "loss/value_ext": value_loss, "policy/entropy": entropy}
-    means = {name: part.detach().mean() for name, part in (parts | {"value/mean_ext": values[:-1]}).items()}
-    return {"loss/total": total.sum(0).mean(), **means}
+    return {
+        "loss/total": total.sum(0).mean(),
+        "loss/policy": policy_loss.mean(),
+        "loss/value_ext": value_loss.mean(),
+        "policy/entropy": entropy.mean(),
+        "value/mean_ext": values[:-1].mean(),
+    }
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -226,9 +242,10 @@ def work(link: WorkerLink, config: Config, shared: hogwild.SharedModel, first_st
     with VectorEnv(envs.factory(config.env, config), count, num_processes=1) as vector_env:
         vector_env.reset(game_seeds)
         worker = Worker(config, shared, vector_env, device)
-        while link.wait_for_work():
+        for _ in link.turns():
             segment = worker.play()
-            link.add(segment.rewards.numel(), segment.games, worker.update(segment, link.step))
+            metrics = worker.update(segment, link.step)
+            link.add(segment.rewards.numel(), segment.games, metrics)
 
 
 class Owner:
@@ -243,22 +260,23 @@ class Owner:
         self.parts: dict[str, Any] = {"policy": self.policy, "optimiser": self.optimiser, "means": self.means}
 
     def warm_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
-        """Gives a new policy's whitener its statistics, which then stay as they are. If stopped, it keeps none."""
-        if self.policy.obs_normaliser is not None and self.policy.obs_normaliser.count < 1:
-            with VectorEnv(self.factory, 1) as vector_env:
-                obs_normaliser = copy.deepcopy(self.policy.obs_normaliser)
-                vector_env.reset(env_seeds(self.config.seed, 1, WARM_UP))
-                random = np.random.default_rng(self.config.seed)
-                size = (self.config.warmup_steps, vector_env.num_actions)
-                for action in (
-                    random.uniform(-1, 1, size)
-                    if vector_env.spaces.continuous
-                    else random.integers(size[1], size=size[0])
-                ):
-                    if not go_on():
-                        return
-                    obs_normaliser.observe(torch.from_numpy(vector_env.step(action).obs))
-                self.policy.obs_normaliser.load_state_dict(obs_normaliser.state_dict())
+        """Gives a new policy's normaliser its statistics, which then stay as they are. If stopped, it keeps none."""
+        if self.policy.obs_normaliser is None or self.policy.obs_normaliser.count >= 1:
+            return
+        obs_normaliser = copy.deepcopy(self.policy.obs_normaliser)
+        random = np.random.default_rng(self.config.seed)
+        with VectorEnv(self.factory, 1) as vector_env:
+            vector_env.reset(env_seeds(self.config.seed, 1, WARM_UP))
+            actions: np.ndarray
+            if vector_env.spaces.continuous:
+                actions = random.uniform(-1, 1, (self.config.warmup_steps, vector_env.num_actions))
+            else:
+                actions = random.integers(vector_env.num_actions, size=self.config.warmup_steps)
+            for action in actions:
+                if not go_on():
+                    return
+                obs_normaliser.observe(torch.from_numpy(vector_env.step(action).obs))
+        self.policy.obs_normaliser.load_state_dict(obs_normaliser.state_dict())
 
     @contextlib.contextmanager
     def employing(self, run: Run) -> Iterator[WorkerGroup]:
@@ -286,51 +304,51 @@ class Owner:
             self.means.merge(report.means)
         self.shared.copy_to(self.policy, self.optimiser)
 
-    def evaluate(self, run: Run) -> bool:
-        """Scores the snapshot while the workers idle. False if the run was stopped meanwhile."""
-        player = players.PolicyPlayer(models.place(copy.deepcopy(self.policy), self.device), self.device)
-        return evaluation.evaluate_run(run, player, self.factory, self.config)
+    def player(self) -> players.Player:
+        """Plays a copy of the snapshot."""
+        return models.place(copy.deepcopy(self.policy), self.device).eval().player(self.config.values(), self.device)
 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
-    ranks.refuse()
+    config = folder.with_former_settings(config, run_dir)
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     utils.Randomness(config.seed, device)
-    spaces = probe(envs.factory(config.env, config))
-    num_envs = config.side_by_side
-    segments = Observations.size(config.t_max + 1, num_envs, spaces.obs_shape)
-    advice = "Lower --workers, --envs-per-worker or --t-max."
-    footprint = memory.require(config.workers * WORKER_BYTES + segments, "the team of workers", advice, num_envs, CPU)
-    if device.type == "cuda":
-        memory.require(config.workers * WORKER_GPU_BYTES + segments, "the team of workers", advice, num_envs, device)
-    owner = Owner(config, spaces, device)
-    shard.require_shared(3 * sum(weight.nbytes for weight in owner.policy.parameters()), "Use a smaller network.")
-    where = f"{config.workers} worker{'s' * (config.workers > 1)} on {utils.device_name(device, threads=1)}"
-    with Run("a3c", config, run_dir, owner.parts, {"policy": owner.policy.init_kwargs}, where) as run:
+    factory = envs.factory(config.env, config)
+    spaces = probe(factory)
+    with Launch("a3c", config, run_dir, device) as launch:
+        owner = Owner(config, spaces, device)
+        footprint = footprints.require_workers(config, spaces.obs_shape, owner.policy, device)
+        who = "1 worker" if config.workers == 1 else f"{config.workers} workers"
+        where = f"{who} on {utils.device_name(device, threads=1)}"
+        run = launch.open_run(owner.parts, {"policy": owner.policy.init_kwargs}, where)
         run.announce(envs.describe(config.env, config), footprint)
         owner.warm_up(lambda: run.active)
-        if run.active:
-            with owner.employing(run) as workers:
-                while run.active:
-                    limit = run.next_multiple(config.eval_steps)
-                    workers.allow(limit)
-                    workers.listen()
-                    owner.gather(workers, run)
-                    settled = run.step < limit or workers.idle
-                    due = settled and run.due(config.log_steps, config.eval_steps)
-                    if due and (not run.due(config.eval_steps) or owner.evaluate(run)):
-                        run.log(owner.means.take() | {"optimiser/lr": learning_rate(config, run.step)})
-                    run.save_if_due()
+        if not run.active:
+            return run.dir
+        workers = launch.enter_context(owner.employing(run))
+        while run.active:
+            limit = run.next_multiple(config.eval_steps)  # the workers idle there, during an evaluation
+            workers.allow(limit)
+            workers.listen()
+            owner.gather(workers, run)
+            settled = run.step < limit or workers.idle
+            if settled and run.due(config.log_steps, config.eval_steps):
+                evaluation.evaluate_if_due(run, owner.player, factory)
+                run.log(owner.means.take() | {"optimiser/lr": learning_rate(config, run.step)})
+            run.save_if_due()
     return run.dir
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*command_line.parse_trainer(Config, "a3c", PRESETS, argv, __doc__))
+        config, run_dir = command_line.parse_trainer(Config, "a3c", PRESETS, argv, __doc__)
+        train(config, run_dir)
 
+
+compat.keep_released_names(globals())
 
 if __name__ == "__main__":
     main()

@@ -19,6 +19,7 @@ from torch import Tensor
 
 import envs
 import models
+from atarilab import compat, launcher
 from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from atarilab.environments.games import Game
 from atarilab.environments.vector import VectorEnv, env_seeds, probe
@@ -26,22 +27,22 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.learning import graphs, memory, optimisers, q_heads, q_losses, ranks, schedules
+from atarilab.learning import footprints, graphs, optimisers, q_heads, q_losses, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
-from atarilab.playing import evaluation, maze_maps, players
-from atarilab.runs import command_line
+from atarilab.playing import evaluation, players
+from atarilab.runs import command_line, folder
 from atarilab.runs.config import EvaluationConfig
-from atarilab.runs.run import Run
+from atarilab.runs.launch import Launch
 from atarilab.system import signals
 
-PRESETS = Path(__file__).parent / "configs" / "dqn"
+PRESETS = launcher.scripts_folder() / "configs" / "dqn"
 PROBED_STATES = 128  # in which a hidden unit must fire to count as alive
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
+class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """Settings of the DQN family."""
 
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 50_000_000
@@ -66,21 +67,23 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     munchausen: bool = False
     """Soft targets, with the taken action's log-probability added to the reward."""
 
-    encoder: Literal["nature", "der", "impala", "tiny"] = "nature"
-    """The convolutions of Nature DQN, data-efficient Rainbow or Beyond The Rainbow, or those for small images."""
+    encoder: models.EncoderName = "nature"
+    """The convolutions, from the table in models.py: nature, der, impala, tiny, small or rnd."""
+    bonus_encoder: models.EncoderName = "nature"
+    """The encoder of the networks of rnd, noveld and dora."""
     hidden: Annotated[int, Range(1, 2**16)] = 512
     """Hidden units of each stream."""
     shared_hidden: bool = False
     """One hidden layer feeds every stream, as in Dopamine's full Rainbow."""
     sigma0: Positive = 0.5
     """Initial noise of a noisy layer, times the root of its number of inputs."""
-    atoms: Annotated[int, Range(2)] = 51
+    atoms: Annotated[int, Range(2, 10_000)] = 51
     """Returns that c51 gives probabilities to."""
     v_min: float = -10.0
     """The lowest of them."""
     v_max: float = 10.0
     """The highest of them."""
-    quantiles: PositiveCount = 64
+    quantiles: Annotated[int, Range(1, 10_000)] = 64
     """Quantiles of qr, or samples in each pass of iqn."""
     huber: NonNegative = 1.0
     """Error at which the loss of q, qr and iqn turns from square to linear. For q, 0 gives the squared error."""
@@ -93,7 +96,7 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     munchausen_network: Literal["target", "online"] = "target"
     """The network that gives the taken action's log-probability."""
 
-    bootstrap_heads: PositiveCount = 1
+    bootstrap_heads: Annotated[int, Range(1, 1000)] = 1
     """Sets of streams on one encoder. Each episode follows one of them, and in evaluation they vote."""
     prior_scale: NonNegative = 0.0
     """Weight of the frozen random network that is added to each."""
@@ -108,7 +111,7 @@ class Config(ReplayBonusConfig, envs.ClassicEnvConfig, EvaluationConfig):
     """Steps kept, over all environments. An Atari step takes 7.1 KB."""
     learning_starts: Count = 20_000
     """Steps before the first update."""
-    steps_per_update: Positive = 4.0
+    steps_per_update: Annotated[float, Range(1e-4)] = 4.0
     """The replay ratio. 0.5 means two updates for every step."""
     target_steps: PositiveCount = 8000
     """Steps between copies of the online network into the target network."""
@@ -182,6 +185,15 @@ def epsilon_at(config: Config, step: int) -> float:
     return schedule(config.epsilon_start, config.epsilon_end, step - config.learning_starts, config.epsilon_steps)
 
 
+def make_optimiser(config: Config, parameters: list[torch.nn.Parameter], capturable: bool) -> torch.optim.Optimizer:
+    """The optimiser that the config names."""
+    if config.optimiser == "adam":
+        return optimisers.Adam(parameters, config.lr, config.optimiser_eps, capturable)
+    if config.optimiser == "rmsprop":
+        return optimisers.RMSprop(parameters, config.lr, config.optimiser_eps, config.rmsprop_decay, centred=True)
+    return optimisers.TorchRMSprop(parameters, config.lr, config.optimiser_eps, config.rmsprop_decay, capturable)
+
+
 class Agent:
     """The two networks, and how the online one learns from a batch."""
 
@@ -193,33 +205,47 @@ class Agent:
             head |= {"atoms": config.atoms, "low": config.v_min, "high": config.v_max}
         elif config.head != "q":
             head |= {"count": config.quantiles}
-        sigma0 = config.sigma0 if config.noisy else 0.0
-        shape = obs_shape, num_actions, config.encoder, config.hidden, config.dueling, sigma0, head
-        network = models.QNetwork(*shape, config.bootstrap_heads, config.prior_scale, config.shared_hidden)
+        network = models.QNetwork(
+            obs_shape,
+            num_actions,
+            encoder=config.encoder,
+            hidden=config.hidden,
+            dueling=config.dueling,
+            sigma0=config.sigma0 if config.noisy else 0.0,
+            head=head,
+            members=config.bootstrap_heads,
+            prior_scale=config.prior_scale,
+            shared_hidden=config.shared_hidden,
+            pad_frames=config.pad_frames,
+        )
         if config.start_bias:
             network.start_at(config.start_bias)
         self.online = models.place(network, device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.parameters = [weight for weight in self.online.parameters() if weight.requires_grad]
         captured = config.cuda_graph and device.type == "cuda"
-        common = self.parameters, config.lr, config.optimiser_eps
-        self.optimiser: torch.optim.Optimizer = {
-            "adam": lambda: optimisers.Adam(*common, capturable=captured),
-            "rmsprop": lambda: optimisers.RMSprop(*common, config.rmsprop_decay, centred=True),
-            "torch-rmsprop": lambda: optimisers.TorchRMSprop(*common, config.rmsprop_decay, capturable=captured),
-        }[config.optimiser]()
+        self.optimiser = make_optimiser(config, self.parameters, captured)
         self.init_kwargs = {"online": network.init_kwargs}
         self.bonus = None
         if config.bonus != "none":
             frame_shape = envs.frame_shape(config.env, config, obs_shape)
-            self.init_kwargs["bonus"] = catalogue.init_kwargs(config, frame_shape, num_actions, prefer_state=False)
-            self.bonus = models.place(catalogue.build(**self.init_kwargs["bonus"]), device)
+            self.init_kwargs["bonus"] = catalogue.init_kwargs(
+                config, frame_shape, num_actions, prefer_state=False, pad_frames=config.pad_frames
+            )
+            self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
         optimism.check(config, self.bonus)
         self._loss = torch.compile(q_loss) if config.compile else q_loss
         self.update: Callable[..., dict[str, Tensor]] = graphs.Captured(self._update) if captured else self._update
 
+    def player(self) -> players.Player:
+        """A copy of the online network with its noise off, so that training cannot notice an evaluation."""
+        return copy.deepcopy(self.online).eval().player(self.config.values(), self.device, self.bonus)
+
     def _update(self, *tensors: Any) -> dict[str, Tensor]:
-        """One optimiser step on the fields of a `Batch`. It never waits for the device."""
+        """One optimiser step on the fields of a `Batch`. The mean of every entry is logged.
+
+        It never waits for the device.
+        """
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
         fit, q = self._loss(self, batch)
@@ -237,31 +263,43 @@ class Agent:
 
 
 def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
-    """Each transition's loss and priority, and the online Q-values [K * B, A]. Every pass draws its own noise."""
+    """Each transition's loss and priority, and the online Q-values [K * B, A]. Every pass draws its own noise.
+
+    target = n-step return + discount * Z_target(s', argmax_a Q(s', a)), and the head says how Z(s, a) is fitted to it.
+    """
     config = agent.config
     online = agent.online
     target = agent.target
-    now = online(batch.obs)
+    estimate = online(batch.obs)
     batch = batch.for_members(online.members)
     with torch.no_grad():
-        encoded = target.encode(batch.next_obs)
-        future = judge = target.estimate(*encoded)
+        features, prior = target.encode(batch.next_obs)
+        next_estimate = target.estimate(features, prior)
         if config.double:
-            judge = online(batch.next_obs)
+            next_q = online(batch.next_obs).q
         elif target.head.is_sampled:  # or the samples that flatter an action would also be its target
-            judge = target.estimate(*encoded)
-        next_q = judge.q if batch.optimism is None else judge.q + batch.optimism
+            next_q = target.estimate(features, prior).q
+        else:
+            next_q = next_estimate.q
+        if batch.optimism is not None:
+            next_q = next_q + batch.optimism
         backup = q_losses.greedy_backup(batch.returns, batch.discounts, next_q)
         if config.munchausen:
-            q = now.q if config.munchausen_network == "online" else target(batch.obs).q
-            softness = config.munchausen_temperature, config.munchausen_scale, -config.munchausen_clip
-            backup = q_losses.munchausen_backup(backup, q, batch.actions, next_q, *softness)
+            backup = q_losses.munchausen_backup(
+                backup,
+                q=estimate.q if config.munchausen_network == "online" else target(batch.obs).q,
+                actions=batch.actions,
+                next_q=next_q,
+                temperature=config.munchausen_temperature,
+                scale=config.munchausen_scale,
+                floor=-config.munchausen_clip,
+            )
         if batch.optimism is not None:
             backup = q_losses.optimistic(backup, batch.optimism)
         if batch.outcomes is not None:
             backup = q_losses.mixed(backup, batch.outcomes, config.monte_carlo)
-    loss, priority = online.head.fit(now, batch.actions, future, backup, config.huber)
-    return q_heads.Fit(online.by_member(loss).sum(0), online.by_member(priority).mean(0)), now.q.detach()
+    loss, priority = online.head.fit(estimate, batch.actions, next_estimate, backup, config.huber)
+    return q_heads.Fit(online.by_member(loss).sum(0), online.by_member(priority).mean(0)), estimate.q.detach()
 
 
 class Learner:
@@ -302,27 +340,30 @@ class Learner:
         """Makes every update that is due by `step`. Each has a step of its own, whatever the number of environments."""
         config = self.config
         agent = self.agent
-        while (since_start := self.updates * config.steps_per_update) <= step - config.learning_starts:
+        while self.updates * config.steps_per_update <= step - config.learning_starts:
+            since_start = self.updates * config.steps_per_update
             previous = (self.updates - 1) * config.steps_per_update
             if since_start // config.target_steps != previous // config.target_steps:
                 agent.target.load_state_dict(agent.online.state_dict())
-            beta = schedules.linear(
-                config.priority_beta, config.priority_beta_end, config.learning_starts + since_start, config.total_steps
-            )
+            own_step = config.learning_starts + since_start
+            beta = schedules.linear(config.priority_beta, config.priority_beta_end, own_step, config.total_steps)
             slots = self.replay.sample(config.batch_size, self.random)
             batch = self.replay.batch(slots, beta, agent.device)
-            metrics = agent.update(*self.explorer.add_to(batch, slots) if self.explorer else batch)
-            priorities = metrics["replay/priority"]
-            self.replay.prioritise(slots, priorities)
-            self.means.add(metrics | {"replay/priority": priorities.mean(), "replay/weight": batch.weights.mean()})
+            if self.explorer:
+                batch = self.explorer.add_to(batch, slots)
+            metrics = agent.update(*batch)
+            self.replay.prioritise(slots, metrics["replay/priority"])
+            self.means.add(metrics | {"replay/weight": batch.weights})
             self.updates += 1
 
     def store(self, actions: np.ndarray) -> list[Game]:
         """Finishes the step that `act` began, and returns the games that ended."""
         steps = self.vector_env.receive(self.vector_env.groups[0])
         rewards = (steps.rewards.clip(-1, 1) if self.clips else steps.rewards) - self.config.subtract_reward
-        keys = self.explorer.step_keys(steps) if self.explorer else ()
-        slots = self.replay.add(actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs, *keys)
+        keys, final_keys = self.explorer.step_keys(steps) if self.explorer else (None, None)
+        slots = self.replay.add(
+            actions, rewards, steps.terminated, steps.truncated, steps.obs, steps.final_obs, keys, final_keys
+        )
         if self.explorer:
             self.explorer.visit(slots)
         ended = steps.terminated | steps.truncated
@@ -352,12 +393,13 @@ class Learner:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {
+        return {
+            "random": self.random.bit_generator.state,
+            "means": self.means.state_dict(),
             "updates": self.updates,
             "action_counts": self.action_counts.tolist(),
             "members": self.members.tolist(),
         }
-        return {"random": self.random.bit_generator.state, "means": self.means.state_dict(), **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.random.bit_generator.state = state["random"]
@@ -369,35 +411,26 @@ class Learner:
 
 def make_replay(config: Config, obs_shape: Sequence[int], device: torch.device) -> tuple[Replay, str]:
     """The replay, and the run's expected memory in words. One that cannot fit is refused, with a size that would."""
-    stack = envs.stack_depth(config.env, config)
     frame_shape = envs.frame_shape(config.env, config, obs_shape)
-    each = Replay.bytes_per_step(frame_shape)
-    per_pixel = 250 if config.encoder == "impala" else 12  # bytes of an update's activations, from profiles
-    per_quantile = 60_000 * config.quantiles * config.bootstrap_heads * (config.head == "iqn")
-    activations = config.batch_size * (per_pixel * math.prod(obs_shape) + per_quantile)
-    fits = memory.room(config.num_envs, device, activations) // each
-    if (
-        device.type == "cuda"
-        and config.replay_device != "gpu"
-        and (config.replay_device == "host" or config.replay_size > fits)
-    ):
-        device = torch.device("cpu")
-        activations = 0
-        fits = memory.room(config.num_envs, device) // each
-    advice = f"--replay-size {(advised := memory.round_down(0.9 * fits))} would fit."
-    if advised < config.smallest_replay:
-        advice = "Lower --num-envs or --batch-size, as well as --replay-size."
-    footprint = memory.require(config.replay_size * each, "the replay", advice, config.num_envs, device, activations)
-    alpha = config.priority_alpha if config.prioritised else 0.0
-    shape = config.replay_size, config.num_envs, frame_shape, stack
-    return Replay(
-        *shape, config.n_step, config.gamma, alpha, device, config.bonus != "none", config.monte_carlo > 0
-    ), footprint
+    replay_device, footprint = footprints.place_replay(config, obs_shape, frame_shape, device)
+    replay = Replay(
+        config.replay_size,
+        config.num_envs,
+        frame_shape,
+        stack=envs.stack_depth(config.env, config),
+        n_step=config.n_step,
+        gamma=config.gamma,
+        alpha=config.priority_alpha if config.prioritised else 0.0,
+        frames_device=replay_device,
+        keep_last=config.bonus != "none",
+        outcomes=config.monte_carlo > 0,
+    )
+    return replay, footprint
 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
-    ranks.refuse()
+    config = folder.with_former_settings(config, run_dir)
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     random = utils.Randomness(config.seed, device)
@@ -405,36 +438,30 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     spaces = probe(factory)
     if spaces.continuous:
         raise UsageError(f"{config.env} has continuous (Box) actions. Use train_rnd.py or train_a3c.py for those.")
-    agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
-    replay, footprint = make_replay(config, spaces.obs_shape, device)
-    with VectorEnv(factory, config.num_envs, config.env_processes) as vector_env:
+    with Launch("dqn", config, run_dir, device) as launch:
+        agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
+        replay, footprint = make_replay(config, spaces.obs_shape, device)
+        vector_env = launch.start_envs(factory)
         learner = Learner(agent, vector_env, replay)
         parts: dict[str, Any] = {"online": agent.online, "target": agent.target, "optimiser": agent.optimiser}
         parts |= {"learner": learner, "replay": replay, "pool": vector_env, "random": random}
-        parts |= {"bonus": agent.bonus, "explorer": learner.explorer} if agent.bonus else {}
-        with Run("dqn", config, run_dir, parts, agent.init_kwargs, utils.device_name(device)) as run:
-            run.announce(envs.describe(config.env, config), footprint)
-            warn_of_idle_settings(config)
-            run.start_training()
-            while run.active:
-                if not run.due(config.log_steps, config.eval_steps):
-                    actions = learner.act(run.step)
-                    learner.learn(run.step)  # meanwhile, the workers step their games
-                    games = learner.store(actions)
-                    run.advance(config.num_envs, games)
-                elif not run.due(config.eval_steps) or evaluate(agent, run):
-                    if maze_maps.is_maze(config.env) and run.due(config.eval_steps or config.total_steps):
-                        maze_maps.write(run, factory, copy.deepcopy(agent.online).eval(), agent.bonus, config)
-                    run.log(learner.pop_metrics(run.step, spaces.action_names))
-                run.save_if_due()
+        if agent.bonus:
+            parts |= {"bonus": agent.bonus, "explorer": learner.explorer}
+        run = launch.open_run(parts, agent.init_kwargs, utils.device_name(device))
+        run.announce(envs.describe(config.env, config), footprint)
+        warn_of_idle_settings(config)
+        run.start_training()
+        while run.active:
+            if run.due(config.log_steps, config.eval_steps):
+                evaluation.evaluate_if_due(run, agent.player, factory)
+                run.log(learner.pop_metrics(run.step, spaces.action_names))
+            else:
+                actions = learner.act(run.step)
+                learner.learn(run.step)  # meanwhile, the workers step their games
+                games = learner.store(actions)
+                run.advance(config.num_envs, games)
+            run.save_if_due()
     return run.dir
-
-
-def evaluate(agent: Agent, run: Run) -> bool:
-    """Scores a copy of the online network, so that training cannot notice. False if the run was stopped meanwhile."""
-    added = optimism.in_evaluation(agent.config, agent.bonus)
-    player = players.QPlayer(copy.deepcopy(agent.online).eval(), agent.device, agent.config.eval_epsilon, added)
-    return evaluation.evaluate_run(run, player, envs.factory(agent.config.env, agent.config), agent.config)
 
 
 def warn_of_idle_settings(config: Config) -> None:
@@ -450,8 +477,11 @@ def warn_of_idle_settings(config: Config) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*command_line.parse_trainer(Config, "dqn", PRESETS, argv, __doc__))
+        config, run_dir = command_line.parse_trainer(Config, "dqn", PRESETS, argv, __doc__)
+        train(config, run_dir)
 
+
+compat.keep_released_names(globals())
 
 if __name__ == "__main__":
     main()

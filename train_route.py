@@ -3,13 +3,13 @@
 Training restores saved emulator states, which RND and DQN do not. Scores come from whole games with no such help.
 """
 
-import collections
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import utils  # before torch
 
@@ -20,11 +20,12 @@ from torch import Tensor
 
 import envs
 import models
+from atarilab import compat, launcher
 from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount
 from atarilab.environments import games, rooms
 from atarilab.environments.vector import Spaces, VectorEnv, env_seeds, probe
 from atarilab.errors import UsageError, exit_status, note
-from atarilab.learning import memory, minibatches, optimisers, policy_losses, ranks, returns, schedules
+from atarilab.learning import minibatches, optimisers, policy_losses, ppo, returns, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
@@ -33,19 +34,19 @@ from atarilab.routes import settings
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Practice
-from atarilab.runs import checkpoints, command_line
+from atarilab.runs import checkpoints, command_line, folder
 from atarilab.runs.config import EvaluationConfig
-from atarilab.runs.run import Run
+from atarilab.runs.launch import Launch
 from atarilab.system import signals
 
-PRESETS = Path(__file__).parent / "configs" / "route"
+PRESETS = launcher.scripts_folder() / "configs" / "route"
 _IMITATION_BATCH = 32
 _SMOOTHING = 0.1
 _STARTS_EACH = 6  # queued in an environment for a rollout
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
+class Config(settings.RouteConfig, models.EncoderConfig, envs.EnvConfig, EvaluationConfig):
     """Settings of the search, and of learning its route."""
 
     env: str = "montezuma_revenge"
@@ -59,8 +60,8 @@ class Config(settings.RouteConfig, envs.EnvConfig, EvaluationConfig):
     eval_steps: Annotated[Count, ADJUSTABLE] = 250_000
     """Steps between evaluations, which give the only scores. There is one at the end, and with 0 no other."""
 
-    encoder: Literal["rnd", "nature", "small"] = "small"
-    """The policy's convolutions: those of RND's code, of Nature DQN, or of A3C."""
+    encoder: models.EncoderName = "small"
+    """The policy's convolutions, from the table in models.py: small, nature, rnd, der, tiny or impala."""
     imitation_updates: Count = 1000
     """Updates on the route's actions alone, before any practice."""
     imitation_weight: NonNegative = 0.02
@@ -106,10 +107,22 @@ class Agent:
     def __init__(self, config: Config, spaces: Spaces, device: torch.device) -> None:
         self.config = config
         self.device = device
-        policy = models.PpoPolicy(spaces.obs_shape, spaces.num_actions, config.encoder, False, "linear", 1)
+        policy = models.PpoPolicy(
+            spaces.obs_shape,
+            spaces.num_actions,
+            encoder=config.encoder,
+            recurrent=False,
+            heads="linear",
+            streams=1,
+            pad_frames=config.pad_frames,
+        )
         self.policy = models.place(policy, device)
-        self.optimiser = optimisers.Adam(policy.parameters(), config.lr, 1e-5)
-        self.rollout = Rollout(config.rollout_steps, config.num_envs, spaces.obs_shape, None, 1, 0, device)
+        self.optimiser = optimisers.Adam(policy.parameters(), config.lr, eps=1e-5)
+        self.rollout = Rollout.allocate(config.rollout_steps, config.num_envs, spaces, device)
+
+    def player(self) -> players.Player:
+        """Plays a copy of the policy, so that training cannot notice an evaluation."""
+        return copy.deepcopy(self.policy).eval().player(self.config.values(), self.device)
 
     def forward(self, obs: Tensor) -> models.PolicyOutput:
         """The policy on obs [B, ...], as one time step. It has no memory, so it needs no state."""
@@ -124,7 +137,8 @@ class Agent:
     def imitation_loss(self) -> Tensor:
         """Cross-entropy with smoothed labels, on a random batch from the route."""
         rows = upload(torch.randint(len(self._answers), (_IMITATION_BATCH,)).sort().values, self.device)
-        log_probs = self.forward(self._shown.take(rows)).distribution[0][0]
+        distribution: Any = self.forward(self._shown.take(rows)).distribution
+        log_probs = distribution.log_probs[0]
         return torch.nn.functional.cross_entropy(log_probs, self._answers[rows], label_smoothing=_SMOOTHING)
 
     def step(self) -> Tensor:
@@ -183,8 +197,8 @@ class Student:
         """One rollout and its update. Returns the steps that it took."""
         assert self.curriculum is not None
         collect(self.agent, self.vector_env)
-        for report in self.vector_env.call("report"):
-            self.curriculum.absorb(*report)
+        for outcomes, reached in self.vector_env.call("report"):
+            self.curriculum.absorb(outcomes, reached)
         self._deal(self.curriculum)
         left = schedules.linear(1.0, 0.0, step - self.first_step, self.config.total_steps - self.first_step)
         self.means.add(update(self.agent, left))
@@ -210,78 +224,73 @@ class Student:
 def collect(agent: Agent, vector_env: VectorEnv) -> None:
     """Fills the rollout."""
     rollout = agent.rollout
-    device = agent.device
-    uniform = upload(torch.rand(rollout.rewards.shape), device)
-    rollout.obs.all[0] = upload(vector_env.obs, device)
-    rollout.final_values.zero_()
-    for t in range(len(uniform)):
+    rollout.begin(vector_env.obs)
+    for t, uniform in enumerate(rollout.uniform()):
         output = agent.forward(rollout.obs.all[t])
-        actions = output.distribution.sample(uniform[t, None])
+        actions = output.distribution.sample(uniform[None])
         rollout.values[t] = output.values[0]
         rollout.actions[t] = actions[0]
         rollout.log_probs[t] = output.distribution.log_prob(actions)[0]
         steps = vector_env.step(actions[0].cpu().numpy())
-        rollout.obs.all[t + 1] = upload(steps.obs, device)
-        rollout.rewards[t] = upload(steps.rewards, device)
-        rollout.starts[t + 1] = upload(steps.terminated | steps.truncated, device)
+        rollout.add(t, vector_env.groups[0], steps)
         cut = np.flatnonzero(steps.truncated)
         if len(cut):
-            rollout.final_values[t, cut] = agent.forward(upload(steps.final_obs[cut], device)).values[0, :, 0]
+            rollout.final_values[t, cut] = agent.forward(upload(steps.final_obs[cut], agent.device)).values[0, :, 0]
     rollout.values[-1] = agent.forward(rollout.obs.all[-1]).values[0]
+
+
+def policy_loss(agent: Agent, batch: ppo.Batch, left: float) -> dict[str, Tensor]:
+    """The mean of "loss/total" is minimised, and the mean of every entry is logged.
+
+    loss = clipped surrogate + value_weight * (V - return)^2 - left * entropy_weight * entropy
+    """
+    config = agent.config
+    output = agent.forward(batch.obs[0])
+    log_probs = output.distribution.log_prob(batch.actions)
+    surrogate = policy_losses.ppo(log_probs, batch.log_probs, batch.advantages, config.clip_range)
+    entropy = output.distribution.entropy()
+    value_error = (output.values - batch.returns)[..., 0].square()
+    loss = surrogate.loss + config.value_weight * value_error - left * config.entropy_weight * entropy
+    return {"loss/total": loss, "loss/value_ext": value_error, "policy/entropy": entropy, **surrogate.metrics()}
 
 
 def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
     """PPO and imitation on the rollout, with the share `left` of the practice still to come. Returns means."""
     config = agent.config
     rollout = agent.rollout
-    values = agent.rollout.values[..., 0]
+    values = rollout.values[..., 0]
     rewards = rollout.rewards + config.gamma * rollout.final_values
     discounts = config.gamma * ~rollout.starts[1:]
     advantages = returns.advantages(rewards, discounts, values, config.gae_lambda)
-    targets = advantages + values[:-1]
+    value_targets = advantages + values[:-1]
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+
+    def imitation_losses(_minibatch: Tensor) -> Iterator[ppo.AuxiliaryLoss]:
+        if config.imitation_weight:
+            yield ppo.AuxiliaryLoss("loss/imitation", agent.imitation_loss(), weight=left * config.imitation_weight)
+
     optimisers.set_lr(agent.optimiser, left * config.lr)
-    sums: dict[str, Any] = collections.defaultdict(float)
-    for _ in range(config.epochs):
-        for minibatch in minibatches.plan(config.rollout_steps, config.num_envs, config.minibatches, True, False):
-            for chunk in minibatches.chunks(upload(minibatch, agent.device)):
-                terms = policy_loss(agent, chunk, advantages.flatten()[chunk], targets.flatten()[chunk], left)
-                (terms["loss/total"] / minibatch.numel()).backward()
-                for name, value in terms.items():
-                    sums[name] += value.detach() / minibatch.numel()
-            if config.imitation_weight:
-                imitation = agent.imitation_loss()
-                (left * config.imitation_weight * imitation).backward()
-                sums["loss/imitation"] += imitation.detach()
-            sums["optimiser/grad_norm"] += agent.step()
-    return {name: total / (config.epochs * config.minibatches) for name, total in sums.items()} | {
-        "optimiser/lr": left * config.lr,
+    metrics = ppo.update(
+        rollout,
+        advantages,
+        value_targets[..., None],
+        loss=lambda batch: policy_loss(agent, batch, left),
+        optimiser=agent.optimiser,
+        epochs=config.epochs,
+        num_minibatches=config.minibatches,
+        max_grad_norm=config.max_grad_norm,
+        auxiliary_losses=imitation_losses,
+    )
+    return metrics | {
         "practice/reward": rollout.rewards.mean(),
         "value/mean_ext": values.mean(),
-        "value/explained_variance_ext": returns.explained_variance(values[:-1], targets),
-    }
-
-
-def policy_loss(agent: Agent, chunk: Tensor, advantages: Tensor, targets: Tensor, left: float) -> dict[str, Tensor]:
-    """PPO's loss ("loss/total") and its parts, summed over the samples at the flat indices `chunk` [1, M]."""
-    config = agent.config
-    rollout = agent.rollout
-    output = agent.forward(rollout.obs.take(chunk[0]))
-    log_probs = output.distribution.log_prob(rollout.actions.flatten()[chunk])
-    ppo = policy_losses.ppo(log_probs, rollout.log_probs.flatten()[chunk], advantages, config.clip_range)
-    entropy = output.distribution.entropy().sum()
-    value_error = (output.values[..., 0] - targets).square().sum()
-    return {
-        "loss/total": ppo.loss.sum() + config.value_weight * value_error - left * config.entropy_weight * entropy,
-        "loss/value_ext": value_error,
-        "policy/entropy": entropy,
-        **ppo.sums(),
+        "value/explained_variance_ext": returns.explained_variance(values[:-1], value_targets),
     }
 
 
 def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
-    ranks.refuse()
+    config = folder.with_former_settings(config, run_dir)
     utils.set_up_threads(config.threads)
     device = utils.pick_device(config.device)
     random = utils.Randomness(config.seed, device)
@@ -292,15 +301,12 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         raise UsageError(
             f"{config.env} is no Atari game, and the search needs the emulator's states. Use train_rnd.py."
         )
-    size = Observations.size(config.rollout_steps + 1, config.num_envs, spaces.obs_shape)
-    footprint = memory.require(size, "the rollout", "Lower --num-envs or --rollout-steps.", config.num_envs, device)
-    agent = Agent(config, spaces, device)
     clip = envs.clips(config.env, config.clip_rewards)
-    factory = functools.partial(Practice, make_game, settings.RouteConfig.subset_of(config.values()), clip)
-    with (
-        contextlib.closing(make_game()) as game,
-        VectorEnv(factory, config.num_envs, config.env_processes) as vector_env,
-    ):
+    make_practice = functools.partial(Practice, make_game, settings.RouteConfig.subset_of(config.values()), clip)
+    with Launch("route", config, run_dir, device) as launch:
+        agent = Agent(config, spaces, device)
+        game = launch.enter_context(contextlib.closing(make_game()))
+        vector_env = launch.start_envs(make_practice)
         seeds = env_seeds(config.seed, config.num_envs)
         vector_env.reset(seeds)
         game.reset(seed=seeds[0])
@@ -308,49 +314,45 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         student = Student(agent, finder, vector_env, planning)
         parts: dict[str, Any] = {"policy": agent.policy, "optimiser": agent.optimiser, "finder": finder}
         parts |= {"student": student, "pool": vector_env, "random": random}
-        with Run(
-            "route", config, run_dir, parts, {"policy": agent.policy.init_kwargs}, utils.device_name(device)
-        ) as run:
-            run.announce(envs.describe(config.env, config), footprint)
-            run.start_training()
-            while run.active:
-                if run.due(config.log_steps, config.eval_steps):
-                    scored = student.practising and run.due(config.eval_steps or config.total_steps)
-                    if not scored or evaluate(agent, run):
-                        run.log(finder.metrics() | student.pop_metrics())
-                elif not finder.done:
-                    run.advance(finder.play_round(), activity=finder.summary())
-                elif not student.curriculum:
-                    student.begin(run.step)
-                elif student.imitations_left:
-                    student.imitate()
-                    run.advance(0, activity=f"imitating: {student.imitations_left:,} updates left")
-                else:
-                    run.advance(student.practise(run.step), activity="practising")
-                run.save_if_due()
-            if run.finished and not student.practising:
-                note("the steps ran out before the policy had learned anything. Raise --total-steps to go on.")
+        run = launch.open_run(parts, {"policy": agent.policy.init_kwargs}, utils.device_name(device))
+        run.announce(envs.describe(config.env, config), agent.rollout.footprint)
+        run.start_training()
+        while run.active:
+            if run.due(config.log_steps, config.eval_steps):
+                if student.practising:  # whole games from the true start, the only ones that are scored
+                    evaluation.evaluate_if_due(run, agent.player, make_game, as_episodes=True)
+                run.log(finder.metrics() | student.pop_metrics())
+            elif not finder.done:
+                steps = finder.play_round()
+                run.advance(steps, activity=finder.summary())
+            elif not student.curriculum:
+                student.begin(run.step)
+            elif student.imitations_left:
+                student.imitate()
+                run.advance(0, activity=f"imitating: {student.imitations_left:,} updates left")
+            else:
+                steps = student.practise(run.step)
+                run.advance(steps, activity="practising")
+            run.save_if_due()
+        if run.finished and not student.practising:
+            note("the steps ran out before the policy had learned anything. Raise --total-steps to go on.")
     return run.dir
 
 
-def evaluate(agent: Agent, run: Run) -> bool:
-    """Whole games from the true start, the only ones that are scored. False if the run was stopped meanwhile."""
-    config = agent.config
-    player = players.PolicyPlayer(agent.policy, agent.device)
-    return evaluation.evaluate_run(run, player, envs.factory(config.env, config), config, as_episodes=True)
-
-
 def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
-    """Those that give the policy in a checkpoint of this script."""
-    names = ("frame_size", "frame_stack", "encoder") if checkpoint.algorithm == "route" else ()
+    """For --init-from: the settings that give the policy in a checkpoint of this script."""
+    names = ("frame_size", "frame_stack", "encoder") if "search_steps" in checkpoint.config else ()
     return {name: checkpoint.config[name] for name in names}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """The command line."""
     with exit_status(), signals.exiting_cleanly():
-        train(*command_line.parse_trainer(Config, "route", PRESETS, argv, __doc__, network_settings))
+        config, run_dir = command_line.parse_trainer(Config, "route", PRESETS, argv, __doc__, network_settings)
+        train(config, run_dir)
 
+
+compat.keep_released_names(globals())
 
 if __name__ == "__main__":
     main()

@@ -65,7 +65,7 @@ def device_name(device: torch.device, threads: int = 0) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = threads or torch.get_num_threads()
-    return f"{device} ({threads} thread{'s' * (threads > 1)})"
+    return f"{device} (1 thread)" if threads == 1 else f"{device} ({threads} threads)"
 
 
 def set_up_threads(count: int = 0) -> None:

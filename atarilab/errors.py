@@ -48,7 +48,9 @@ def exit_status() -> Iterator[None]:
         raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
     except (OSError, MemoryError, RuntimeError) as error:
         if isinstance(error, OSError):
-            cause = f"{error}." + " Free some space; the last checkpoint is intact." * (error.errno == errno.ENOSPC)
+            cause = f"{error}."
+            if error.errno == errno.ENOSPC:
+                cause += " Free some space; the last checkpoint is intact."
         elif isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
             cause = f"out of memory. Use smaller networks, batches or fewer environments. ({str(error)[:160]})"
         else:

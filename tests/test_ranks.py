@@ -68,10 +68,11 @@ def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
 
 def test_the_ranks_shares_of_a_minibatch_make_up_the_whole():
     batch, minibatch = torch.rand(5, 6), torch.randperm(30)[None, :17]
-    shares = [r.own(batch, 1).flatten()[r.shard_indices(minibatch)] for r in (Ranks(index, 3) for index in range(3))]
+    shares = [r.shard(batch, 1).flatten()[r.shard_indices(minibatch)] for r in (Ranks(index, 3) for index in range(3))]
     assert sorted(torch.cat(shares, 1)[0].tolist()) == sorted(batch.flatten()[minibatch][0].tolist())
 
 
 def test_environments_that_do_not_divide_among_the_ranks_are_refused(capsys, monkeypatch):
-    monkeypatch.setattr(train_rnd, "launched", lambda: 3)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
     assert "among 3 ranks" in refusal(train_rnd.main, [], capsys)

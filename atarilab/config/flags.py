@@ -1,10 +1,9 @@
 """From a command line to a dataclass of settings."""
 
-import contextlib
 import dataclasses
-import io
-import re
+import itertools
 import sys
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,27 +35,40 @@ def _program_name() -> str:
     return Path(sys.argv[0]).name
 
 
+def _check_values(cls: type, arguments: Sequence[str]) -> None:
+    """Refuses a missing or bad value in one line, before tyro can answer it with a page."""
+    kinds = {settings.flag(name): (name, kind) for name, kind in settings.kinds(cls).items()}
+    switches = {spelling for spelling, (_, kind) in kinds.items() if kind is bool}
+    switches |= {f"--no-{spelling[2:]}" for spelling in switches}
+    for word, following in itertools.pairwise([*itertools.takewhile("--".__ne__, arguments), "--"]):
+        spelling, equals, attached = word.partition("=")
+        spelling = spelling.replace("_", "-")
+        if spelling in switches:
+            if equals:
+                raise UsageError(f"{spelling} takes no value. Switches are --x or --no-x. See --help.")
+        elif spelling in kinds:
+            name, kind = kinds[spelling]
+            if not equals and following.startswith("--"):
+                raise UsageError(f"{spelling} needs a value. See --help.")
+            if kind in (int, float) or typing.get_origin(kind) is typing.Literal:
+                settings.convert(name, attached if equals else following, kind)
+
+
 def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
     """The dataclass `default` with the flags in `argv` on top."""
     fields: Any = default
-    boxed = io.StringIO()
-    try:
-        with _COUNTS, contextlib.redirect_stderr(boxed):
-            parsed, unknown = tyro.cli(
-                type(default),
-                args=argv,
-                default=default,
-                prog=_program_name(),
-                description=description,
-                return_unknown_args=True,
-            )
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        # tyro prints a title, then sections between rules, of which the first is the cause.
-        plain = re.sub(r"\x1b\[[0-9;]*m|[│|]", "", boxed.getvalue()).partition("\n")[2]
-        cause = next((" ".join(part.split()) for part in re.split("─+|-{5,}", plain) if part.strip()), "bad arguments")
-        raise UsageError(f"{cause.rstrip('.')}. See --help.") from None
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    if not {"-h", "--help"} & set(arguments):
+        _check_values(type(default), arguments)
+    with _COUNTS:
+        parsed, unknown = tyro.cli(
+            type(default),
+            args=arguments,
+            default=default,
+            prog=_program_name(),
+            description=description,
+            return_unknown_args=True,
+        )
     if unknown:
         known = [settings.flag(field.name) for field in dataclasses.fields(fields)]
         hint = suggest(unknown[0], known) if unknown[0].startswith("-") else " Switches take no value: --x or --no-x."

@@ -7,7 +7,7 @@ import functools
 import math
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from atarilab.errors import UsageError, suggest
@@ -25,8 +25,22 @@ class Range:
         return self.low <= value <= self.high and not (self.exclude_low and value == self.low)
 
     def __str__(self) -> str:
-        low = f"{'above' if self.exclude_low else 'at least'} {self.low:g}"
-        return low if self.high == math.inf else f"{low} and at most {self.high:g}"
+        low = f"{'above' if self.exclude_low else 'at least'} {self.low:,.12g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:,.12g}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OneOf:
+    """Marks a setting that names an entry of a table. The table may grow after the setting is declared."""
+
+    table: Collection[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Formerly:
+    """Marks a setting that older runs lack, with the value that gives their behaviour."""
+
+    value: object
 
 
 ADJUSTABLE = "may change when a run is continued"
@@ -78,13 +92,27 @@ def _read_fields(cls: type) -> dict[str, tuple[Any, tuple[object, ...]]]:
 _fields: Callable[[type], dict[str, tuple[Any, tuple[object, ...]]]] = functools.cache(_read_fields)
 
 
+def kinds(cls: type) -> dict[str, Any]:
+    """The type of each field of a dataclass, without its markers."""
+    return {name: kind for name, (kind, _) in _fields(cls).items()}
+
+
+def convert(name: str, value: object, kind: Any) -> Any:
+    """`value` as a `kind`. If it is none, it is refused under the flag of the setting `name`."""
+    try:
+        return _convert(value, kind)
+    except ValueError as error:
+        raise UsageError(f"{flag(name)}: {error}.") from None
+
+
 def _convert(value: object, kind: Any) -> Any:
     if typing.get_origin(kind) is Literal:
         if isinstance(value, bool) and "on" in typing.get_args(kind):
             return "on" if value else "off"
-        if value not in typing.get_args(kind):
-            raise ValueError(f"{value!r} is not one of {', '.join(typing.get_args(kind))}")
-        return value
+        choices = {str(choice): choice for choice in typing.get_args(kind)}
+        if str(value) not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(map(str, typing.get_args(kind)))}")
+        return choices[str(value)]
     if kind is int:
         return parse_count(str(value))
     if kind is float:
@@ -115,19 +143,29 @@ class Settings:
         if name not in known:
             raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
         kind, markers = known[name]
-        try:
-            converted = _convert(value, kind)
-        except ValueError as error:
-            raise UsageError(f"{flag(name)}: {error}.") from None
+        converted = convert(name, value, kind)
         for marker in markers:
             if isinstance(marker, Range) and converted not in marker:
                 raise UsageError(f"{flag(name)} must be {marker}, not {converted}.")
+            if isinstance(marker, OneOf) and converted not in marker.table:
+                raise UsageError(f"{flag(name)}: {converted!r} is not one of {', '.join(marker.table)}.")
         return converted
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """The defaults with `values` on top. Unknown keys are refused."""
         return cls(**{name: cls.read(name, value) for name, value in values.items()})
+
+    @classmethod
+    def former_values(cls) -> dict[str, Any]:
+        """For the settings that older runs lack, the values that they ran with."""
+        marked = ((name, marker) for name, (_, markers) in _fields(cls).items() for marker in markers)
+        return {name: marker.value for name, marker in marked if isinstance(marker, Formerly)}
+
+    @classmethod
+    def from_saved(cls, values: Mapping[str, Any]) -> Self:
+        """As `from_values`, for the settings of a run that may be older than some of them."""
+        return cls.from_values(cls.former_values() | dict(values))
 
     @classmethod
     def draft(cls, values: Mapping[str, Any]) -> Self:

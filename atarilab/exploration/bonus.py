@@ -1,13 +1,16 @@
 """The interface between an exploration bonus and the trainers. Subclass `Bonus` to write your own."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from atarilab.compat import released_encoders
 from atarilab.errors import UsageError
 from atarilab.exploration.settings import BonusConfig
+from atarilab.learning import encoders
 from atarilab.learning.normalisers import ObsNormaliser
 from atarilab.storage import plain
 
@@ -25,6 +28,14 @@ class Setup:
     per_action: bool
     """Pay for taking an action in a state, rather than for arriving in a state."""
     config: BonusConfig
+    make_encoder: Callable[..., encoders.Encoder] | None = None
+    """`models.make_encoder`, which the trainers hand in."""
+    pad_frames: str = "off"
+
+    def encoder(self, slope: float = 0.0) -> encoders.Encoder:
+        """A new `--bonus-encoder` for these frames. A `slope` makes its ReLUs leaky."""
+        make_encoder = self.make_encoder or released_encoders.build
+        return make_encoder(self.config.bonus_encoder, self.frame_shape, slope, self.pad_frames)
 
 
 class _Lazy:

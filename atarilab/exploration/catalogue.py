@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from atarilab.errors import UsageError, suggest
 from atarilab.exploration import counts, dora, rnd
 from atarilab.exploration.bonus import Bonus, Setup
 from atarilab.exploration.settings import BonusConfig
+from atarilab.learning import encoders
 from atarilab.storage import files
 
 BUILT_IN: dict[str, type[Bonus]] = {
@@ -28,7 +29,8 @@ def _import_file(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location("atarilab_own_bonus", path)
     assert spec is not None
     assert spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     if str(path.parent.resolve()) not in sys.path:
         sys.path.append(str(path.parent.resolve()))  # for the files beside it
     try:
@@ -55,14 +57,21 @@ def find(name: str) -> type[Bonus]:
     return found
 
 
-def build(frame_shape: Sequence[int], num_actions: int, per_action: bool, settings: dict[str, Any]) -> Bonus:
-    """The bonus that a blueprint describes."""
+def build(
+    frame_shape: Sequence[int],
+    num_actions: int,
+    per_action: bool,
+    settings: dict[str, Any],
+    pad_frames: str = "off",
+    make_encoder: Callable[..., encoders.Encoder] | None = None,
+) -> Bonus:
+    """The bonus that `init_kwargs` describes."""
     config = BonusConfig.from_values(settings)
-    return find(config.bonus)(Setup(tuple(frame_shape), num_actions, per_action, config))
+    return find(config.bonus)(Setup(tuple(frame_shape), num_actions, per_action, config, make_encoder, pad_frames))
 
 
 def init_kwargs(
-    config: BonusConfig, frame_shape: Sequence[int], num_actions: int, prefer_state: bool
+    config: BonusConfig, frame_shape: Sequence[int], num_actions: int, prefer_state: bool, pad_frames: str = "off"
 ) -> dict[str, Any]:
     """The arguments of `build`. `num_actions` is 0 if actions are continuous."""
     allowed = find(config.bonus).per
@@ -79,4 +88,5 @@ def init_kwargs(
         "num_actions": num_actions,
         "per_action": per == "action",
         "settings": settings,
+        "pad_frames": pad_frames,
     }

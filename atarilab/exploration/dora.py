@@ -23,7 +23,7 @@ class Dora(Bonus):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         config = setup.config
-        convs = encoders.build(config.bonus_encoder, setup.frame_shape)
+        convs = setup.encoder()
         hidden = Linear(convs.num_features, config.bonus_features)
         last = Linear(config.bonus_features, setup.num_actions)
         for weight in last.parameters():

@@ -57,7 +57,8 @@ class ReplayBonus:
         with torch.no_grad():
             self.bonus.visit(self._transitions(slots))
         self._fresh += slots.tolist()
-        while len(self._fresh) >= (size := self._config.bonus_batch):
+        size = self._config.bonus_batch
+        while len(self._fresh) >= size:
             self._learn(np.array(self._fresh[:size]))
             del self._fresh[:size]
 

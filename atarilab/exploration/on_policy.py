@@ -9,7 +9,7 @@ from torch import Tensor
 from atarilab.errors import UsageError
 from atarilab.exploration.bonus import Bonus, States, Transitions, checked
 from atarilab.learning import minibatches, transfer
-from atarilab.learning.ranks import SOLO, Ranks
+from atarilab.learning.ranks import Ranks
 from atarilab.learning.rollout import Rollout
 
 _PAD_TO = 32  # batch sizes are rounded up to this, because convolution libraries tune and cache per shape
@@ -18,7 +18,8 @@ _PAD_TO = 32  # batch sizes are rounded up to this, because convolution librarie
 class RolloutBonus:
     """For each rollout call `rewards`, then `prepare`, then `losses` for each minibatch."""
 
-    def __init__(self, bonus: Bonus, rollout: Rollout, share: float, ranks: Ranks = SOLO) -> None:
+    def __init__(self, bonus: Bonus, rollout: Rollout, share: float, ranks: Ranks | None = None) -> None:
+        ranks = ranks or rollout.ranks
         if ranks.world_size > 1 and (bonus.defines("key") or bonus.defines("visit")):
             name = bonus.setup.config.bonus
             raise UsageError(
@@ -32,7 +33,7 @@ class RolloutBonus:
         self._share = share
         self._length, self._num_envs = rollout.rewards.shape
         self._device = rollout.rewards.device
-        self._keys = torch.zeros(2, self._length, self._num_envs, dtype=torch.long)  # of now, and of next
+        self._keys = torch.zeros(2, self._length, self._num_envs, dtype=torch.long)  # of each state, and of its next
         self._current: Tensor | None = None  # the keys of the observations that the next rollout starts from
         self._precomputed: Tensor | None = None
         order = torch.arange(self._length * self._num_envs).view(self._length, self._num_envs)
@@ -44,10 +45,20 @@ class RolloutBonus:
         """[T, B] The raw bonus, read once the whole rollout has been visited."""
         if self.bonus.defines("key"):
             self._compute_keys()
-        for row in self._by_time if self.bonus.defines("visit") else ():
-            self.bonus.visit(self._take(row))
+        if self.bonus.defines("visit"):
+            for row in self._by_time:
+                self.bonus.visit(self._take(row))
         rewards = [checked(self.bonus.reward(self._take(chunk)), len(chunk), self._device) for chunk in self._by_env]
         return torch.cat(rewards).view(self._num_envs, self._length).T
+
+    def metrics(self, raw: Tensor, normalised: Tensor) -> dict[str, Tensor | float]:
+        """The size of the bonus [T, B] before and after its normaliser, and the bonus's own metrics."""
+        metrics: dict[str, Tensor | float] = {f"bonus/{name}": value for name, value in self.bonus.metrics().items()}
+        for name, share in (("raw", raw), ("normalised", normalised)):
+            whole = self._ranks.all_gather(share, 1)
+            metrics[f"bonus/{name}"] = whole.mean()
+            metrics[f"bonus/{name}_max"] = whole.max()
+        return metrics
 
     @torch.no_grad()
     def prepare(self) -> None:

@@ -15,7 +15,10 @@ _SLOPE = 0.2
 
 
 class Rnd(Bonus):
-    """Random network distillation (Burda et al., 2018). Per action, each action has its own outputs."""
+    """Random network distillation (Burda et al., 2018). Per action, each action has its own outputs.
+
+    bonus = loss = mean_f (predictor(s')_f - target(s')_f)^2
+    """
 
     per: ClassVar[tuple[str, ...]] = ("state", "action")
 
@@ -26,7 +29,7 @@ class Rnd(Bonus):
         outputs = width * (setup.num_actions if setup.per_action else 1)
 
         def network(hidden_layers: int) -> encoders.Network:
-            convs = encoders.build(config.bonus_encoder, setup.frame_shape, _SLOPE)
+            convs = setup.encoder(_SLOPE)
             dense: list[nn.Module] = []
             for inputs in [convs.num_features, width][:hidden_layers]:
                 dense += [Linear(inputs, width), nn.ReLU()]
@@ -35,9 +38,8 @@ class Rnd(Bonus):
 
         self.target = network(0).requires_grad_(False)
         self.predictor = network(2)
-        self.obs_normaliser = (
-            normalisers.ObsNormaliser(setup.frame_shape, config.whiten_clip) if config.whiten_bonus else None
-        )
+        if config.whiten_bonus:
+            self.obs_normaliser = normalisers.ObsNormaliser(setup.frame_shape, config.whiten_clip)
 
     def reward(self, steps: Transitions) -> Tensor:
         return self._error(steps, self.precompute(steps))
@@ -60,7 +62,10 @@ class Rnd(Bonus):
 
 
 class NovelD(Rnd):
-    """The rise in RND's novelty over a step, paid for an episode's first visit to a frame (Zhang et al., 2021)."""
+    """The rise in RND's novelty over a step, paid for an episode's first visit to a frame (Zhang et al., 2021).
+
+    bonus = max(novelty(s') - alpha * novelty(s), 0) * 1(s' is new), where novelty = ||predictor - target||
+    """
 
     per = ("state",)
 
@@ -79,9 +84,8 @@ class NovelD(Rnd):
         return torch.tensor(firsts).long()
 
     def reward(self, steps: Transitions) -> Tensor:
-        rise = self._novelty(steps.next_state.frames) - self.setup.config.noveld_alpha * self._novelty(
-            steps.state.frames
-        )
+        before = self._novelty(steps.state.frames)
+        rise = self._novelty(steps.next_state.frames) - self.setup.config.noveld_alpha * before
         return rise.clamp(min=0) * steps.next_state.keys.to(rise.device)
 
     def _novelty(self, frames: Tensor) -> Tensor:

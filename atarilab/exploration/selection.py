@@ -3,12 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor
-
-
-def sample(probs: Tensor, uniform: Tensor) -> Tensor:
-    """Draws from probs [..., A] by inverting their running sum at `uniform` [...], which lies in [0, 1)."""
-    return (probs.cumsum(-1)[..., :-1] <= uniform.unsqueeze(-1)).sum(-1)
 
 
 def epsilon_greedy(

@@ -13,10 +13,11 @@ class BonusConfig(Settings):
     bonus: str = "none"
     """none, rnd, noveld, simhash, cells, dora, or your own class as my_file.py:MyBonus."""
     bonus_per: Literal["auto", "state", "action"] = "auto"
-    """Pay for arriving in a state, or for taking an action in one. auto: as in the method's paper."""
-    bonus_encoder: Literal["nature", "small", "tiny"] = "nature"
-    """The convolutions of the networks of rnd, noveld and dora."""
-    bonus_features: PositiveCount = 512
+    """Pay for arriving in a state, or for taking an action in one. auto: per state if the bonus allows it, except that
+    train_dqn.py takes the first of the bonus's `per`, which for simhash and cells is per action."""
+    bonus_encoder: str = "nature"
+    """The encoder of the networks of rnd, noveld and dora: any that --encoder takes."""
+    bonus_features: Annotated[int, Range(1, 2**16)] = 512
     """The width of those networks, and the outputs of RND's target."""
     whiten_bonus: bool = True
     """Standardise each pixel of the input of rnd and noveld."""
@@ -24,23 +25,23 @@ class BonusConfig(Settings):
     """Whitened pixels are clipped to plus or minus this."""
     noveld_alpha: NonNegative = 0.5
     """The share of the previous state's novelty that noveld subtracts."""
-    hash_bits: PositiveCount = 32
+    hash_bits: Annotated[int, Range(1, 2**16)] = 32
     """Bits in simhash's code. More bits tell more states apart."""
     bloom_size: Annotated[int, Range(20, 2**31)] = 1_000_000
     """The six tables of simhash's Bloom filter are the six primes below this in size. Too small, it overcounts."""
-    cell_rows: PositiveCount = 8
+    cell_rows: Annotated[int, Range(1, 4096)] = 8
     """Rows that cells shrinks a frame to."""
-    cell_columns: PositiveCount = 11
+    cell_columns: Annotated[int, Range(1, 4096)] = 11
     """Columns that it shrinks a frame to."""
     cell_levels: Annotated[int, Range(2, 256)] = 8
     """Shades that it keeps."""
     dora_gamma: Fraction = 0.99
     """Discount of dora's E-values."""
-    dora_n_step: PositiveCount = 3
+    dora_n_step: Annotated[int, Range(1, 10_000)] = 3
     """Steps that they look ahead before bootstrapping."""
     dora_lr: Positive = 5e-4
     """Their learning rate, under RMSprop."""
-    dora_batch: PositiveCount = 32
+    dora_batch: Annotated[int, Range(1, 2**16)] = 32
     """Steps in an update of the E-values, drawn from the last four batches' worth."""
     dora_steps_per_update: PositiveCount = 4
     """Steps between those updates."""

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atarilab.kernels import switch
+
 _LEAST_ROWS = 2
 _LEAST_PRODUCTS = 3_000_000  # a smaller product does not repay oneDNN's set-up
 _TRANSPOSED_ROWS = range(17, 49)
@@ -34,6 +36,12 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def _plain_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    for_x, for_weight, for_bias = ctx.needs_input_grad
+    return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,8 +49,9 @@ class _OneDnnLinear(torch.autograd.Function):
         return _product(x, weight, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # create_graph=True, and oneDNN's product has no gradient of its own
+            return _plain_gradients(ctx, grad)
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
@@ -62,20 +71,16 @@ class _TransposedLinear(torch.autograd.Function):
         return output if bias is None else output.add_(bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        return _plain_gradients(ctx, grad)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     rows = x.numel() // x.shape[-1]
     large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
-    if not ((use_onednn or rows in _TRANSPOSED_ROWS) and large and x.is_cpu and x.dtype == torch.float32):
-        return F.linear(x, weight, bias)
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+    pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
+    if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     function = _OneDnnLinear if use_onednn else _TransposedLinear
     flat = function.apply(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)

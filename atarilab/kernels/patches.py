@@ -9,6 +9,7 @@ This pays on a CPU only: it needs data-dependent shapes, which on a GPU would me
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,11 +17,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 from atarilab.kernels import dense
-from atarilab.learning.normalisers import ObsNormaliser
 
 # A layer in which a larger share of the patches is new is faster dense.
 _FIRST_LAYER_LIMIT = 0.35
 _LATER_LAYER_LIMIT = 0.8
+
+
+class PixelNormaliser(Protocol):
+    """Turns each pixel x into clamp((x - mean) * scale, -clip, clip)."""
+
+    clip: float
+
+    def coefficients(self, channels: int) -> tuple[Tensor, Tensor]:
+        """The mean and the scale, each [C, H, W]."""
+        ...
 
 
 def _any_in_windows(mask: np.ndarray, axis: int, size: int, stride: int) -> np.ndarray:
@@ -47,9 +57,8 @@ def _windows(pixels: np.ndarray, size: int, stride: int) -> np.ndarray:
     """[B, H, W, C] -> a view [B, h, w, size, size * C] of every patch."""
     channels = pixels.shape[3]
     lines = pixels.reshape(*pixels.shape[:2], -1)
-    return sliding_window_view(lines, (size, size * channels), (1, 2), writeable=True)[
-        :, ::stride, :: stride * channels
-    ]
+    windows = sliding_window_view(lines, (size, size * channels), (1, 2), writeable=True)
+    return windows[:, ::stride, :: stride * channels]
 
 
 def _look_up(table: Tensor, rows: np.ndarray) -> Tensor:
@@ -61,7 +70,7 @@ def convolve(
     images: Tensor,
     convs: Sequence[nn.Conv2d],
     activation: Callable[[Tensor], Tensor],
-    obs_normaliser: ObsNormaliser | None,
+    obs_normaliser: PixelNormaliser | None,
 ) -> tuple[Tensor, int] | None:
     """Applies leading `convs` (square, unpadded) to whitened or scaled bytes, each with `activation`, while it pays.
 
@@ -88,9 +97,8 @@ def convolve(
         else:
             inputs = torch.from_numpy(_windows(pixels, size, stride)[sample, y, x]).to(weight.dtype)
             if obs_normaliser:  # only the new patches are whitened, each with the statistics of its place
-                by_place = (
-                    torch.stack(obs_normaliser.coefficients(pixels.shape[3])).permute(0, 2, 3, 1).contiguous().numpy()
-                )
+                coefficients = torch.stack(obs_normaliser.coefficients(pixels.shape[3]))
+                by_place = coefficients.permute(0, 2, 3, 1).contiguous().numpy()
                 mean, scale = torch.from_numpy(_windows(by_place, size, stride).reshape(2, -1, weight.shape[1]))
                 places = torch.from_numpy(flat // len(pixels))
                 inputs = inputs.flatten(1).sub_(mean.index_select(0, places)).mul_(scale.index_select(0, places))

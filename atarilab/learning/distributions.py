@@ -6,9 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atarilab.exploration import selection
-
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+def sample(probs: Tensor, uniform: Tensor) -> Tensor:
+    """Draws from probs [..., A] by inverting their running sum at `uniform` [...], which lies in [0, 1)."""
+    return (probs.cumsum(-1)[..., :-1] <= uniform.unsqueeze(-1)).sum(-1)
 
 
 class Categorical(NamedTuple):
@@ -18,7 +21,7 @@ class Categorical(NamedTuple):
     """[..., A]"""
 
     def sample(self, uniform: Tensor) -> Tensor:
-        return selection.sample(self.log_probs.exp(), uniform)
+        return sample(self.log_probs.exp(), uniform)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return self.log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)

@@ -1,105 +1,77 @@
-"""Encoders: from a batch of observations to flat features. Their sizes follow from the input's shape."""
+"""Encoders: from a batch of observations to flat features. The layers themselves are in models.py."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.parametrizations import spectral_norm
 
-from atarilab.errors import UsageError, note
-from atarilab.kernels import patches
+from atarilab.errors import UsageError, note, suggest
+from atarilab.kernels import convolutions, patches, switch
 from atarilab.kernels.dense import Linear
+from atarilab.learning import coverage
 from atarilab.learning.normalisers import ObsNormaliser
 
-CONVOLUTIONS = {
-    # (filters, kernel, stride) of each layer
-    "rnd": ((32, 8, 4), (64, 4, 2), (64, 4, 1)),  # the policy in the code of Burda et al. (2018)
-    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),  # Mnih et al. (2015)
-    "small": ((16, 8, 4), (32, 4, 2)),  # Mnih et al. (2016)
-    "der": ((32, 5, 5), (64, 5, 5)),  # van Hasselt et al. (2019)
-    "tiny": ((16, 3, 2), (16, 3, 2)),  # the maze of Rashid et al. (2020)
-}
 _VECTOR_FEATURES = 256
-_SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
+_UNPADDED_IN_PAPERS = {("der", 84, 84), ("tiny", 24, 24)}  # they read 75 and 23 rows and columns
+
+Table = Mapping[str, Callable[[int], nn.Module]]
+"""For each name, what makes the layers for frames with so many channels."""
 
 
-class ConvEncoder(nn.Module):
-    """Unpadded convolutions, each followed by a (leaky) ReLU. It reads bytes, and scales them to [0, 1]."""
+class ImageEncoder(nn.Module):
+    """Scales frames of bytes to [0, 1], runs `layers` on them, and flattens the result.
 
-    def __init__(self, shape: Sequence[int], layers: Sequence[tuple[int, int, int]], slope: float = 0.0) -> None:
+    With `pad`, frames gain as many zeros below and on the right as `layers` need to read every pixel.
+    """
+
+    def __init__(self, layers: nn.Module, shape: Sequence[int], pad: bool = False) -> None:
         super().__init__()
-        self.slope = slope
+        self.layers = layers
+        self.shape = tuple(shape)
         self.share_patches = True
-        self.convs = nn.ModuleList()
-        channels, height, width = shape
-        for filters, kernel, stride in layers:
-            if min(height, width) < kernel:
-                raise UsageError(f"{shape[1]}x{shape[2]} frames are too small for any encoder. Raise --frame-size.")
-            self.convs.append(nn.Conv2d(channels, filters, kernel, stride))
-            channels = filters
-            height = (height - kernel) // stride + 1
-            width = (width - kernel) // stride + 1
-        self.num_features = channels * height * width
+        coverage.output_size(layers, shape)  # layers that cannot take these frames fail here
+        rows, columns = coverage.padding(layers, shape) if pad else (0, 0)
+        self.padding = (0, columns, 0, rows) if rows or columns else None
+        """As `torch.nn.functional.pad` takes it."""
+        self.padded_shape = (shape[0], shape[1] + rows, shape[2] + columns)
+        self.num_features = coverage.output_size(layers, self.padded_shape)
+        self.extent = coverage.extent(layers, self.padded_shape)
+        """The rows and columns that are read."""
 
     def forward(self, images: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
-        """[B, C, H, W] -> [B, num_features]. A `obs_normaliser` takes the place of the scaling."""
-        convs = [conv for conv in self.convs if isinstance(conv, nn.Conv2d)]
-        shared = patches.convolve(images, convs, self._activate, obs_normaliser) if self._can_share(images) else None
+        """[B, C, H, W] -> [B, num_features]. An `obs_normaliser` takes the place of the scaling."""
+        convs, slope = convolutions.known_prefix(self.layers)
+        if convs:
+            x = self._fast_prefix(images, obs_normaliser, convs, slope)
+            for layer in list(self.layers)[2 * len(convs) :]:  # type: ignore[call-overload]
+                x = layer(x)
+        else:
+            x = self.layers(self._padded(obs_normaliser(images) if obs_normaliser else images / 255))
+        return (x.permute(0, 2, 3, 1) if x.dim() == 4 else x).flatten(1)  # no copy, as the maps are channels-last
+
+    def _padded(self, images: Tensor) -> Tensor:
+        images = F.pad(images, self.padding) if self.padding else images
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def _fast_prefix(
+        self, images: Tensor, obs_normaliser: ObsNormaliser | None, convs: list[nn.Conv2d], slope: float
+    ) -> Tensor:
+        activation = convolutions.activation(slope)
+        known_normaliser = obs_normaliser is None or switch.is_exactly(obs_normaliser, ObsNormaliser)
+        shared = None
+        if self.share_patches and known_normaliser and convolutions.can_share_patches(images):
+            by_pixel: patches.PixelNormaliser | None = obs_normaliser
+            if obs_normaliser and self.padding:
+                by_pixel = convolutions.Padded(obs_normaliser, self.padding)
+            shared = patches.convolve(self._padded(images), convs, activation, by_pixel)
         if shared is None:
-            x = (obs_normaliser(images) if obs_normaliser else images).contiguous(memory_format=torch.channels_last)
-            x = _first_convolution(x.to(convs[0].weight.dtype), convs[0], 1.0 if obs_normaliser else 1 / 255)
-            shared = self._activate(x), 1
+            x = self._padded(obs_normaliser(images) if obs_normaliser else images).to(convs[0].weight.dtype)
+            shared = activation(convolutions.first_convolution(x, convs[0], 1.0 if obs_normaliser else 1 / 255)), 1
         x, depth = shared
         for conv in convs[depth:]:
-            x = self._activate(conv(x))
-        return x.permute(0, 2, 3, 1).flatten(1)  # no copy, as the maps are channels-last
-
-    def _can_share(self, images: Tensor) -> bool:
-        plain = images.is_cpu and not (images.requires_grad or torch.compiler.is_compiling())
-        return self.share_patches and plain and len(images) >= _SMALLEST_SHARED_BATCH
-
-    def _activate(self, x: Tensor) -> Tensor:
-        return F.leaky_relu_(x, self.slope) if self.slope else F.relu_(x)
-
-
-def _first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
-    weight = conv.weight * scale
-    stride = conv.stride[0]
-    if x.shape[1] == 1 and all(side % stride == 0 for side in (*x.shape[2:], conv.kernel_size[0])):
-        # The weight gradient of a one-channel convolution is six times slower than that of this equal one.
-        x = F.pixel_unshuffle(x, stride).contiguous(memory_format=torch.channels_last)
-        weight = F.pixel_unshuffle(weight, stride)
-        stride = 1
-    return F.conv2d(x, weight, conv.bias, stride)
-
-
-class _ResidualUnit(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.first, self.second = (spectral_norm(nn.Conv2d(channels, channels, 3, padding=1)) for _ in range(2))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.second(self.first(x.relu()).relu_())
-
-
-class ImpalaEncoder(nn.Module):
-    """Impala's residual blocks as in Beyond The Rainbow: twice as wide, spectrally normalised, and pooled to 6x6."""
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__()
-        layers: list[nn.Module] = []
-        for before, after in itertools.pairwise((shape[0], 32, 64, 64)):
-            layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
-            layers += [_ResidualUnit(after), _ResidualUnit(after)]
-        self.layers = nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveMaxPool2d(6))
-        self.num_features = 64 * 6 * 6
-
-    def forward(self, images: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
-        """[B, C, H, W] -> [B, num_features]."""
-        x = (obs_normaliser(images) if obs_normaliser else images / 255).contiguous(memory_format=torch.channels_last)
-        return self.layers(x).permute(0, 2, 3, 1).flatten(1)
+            x = activation(conv(x))
+        return x
 
 
 class VectorEncoder(nn.Module):
@@ -116,7 +88,7 @@ class VectorEncoder(nn.Module):
         return F.leaky_relu(self.linear(obs_normaliser(vectors) if obs_normaliser else vectors), self.slope)
 
 
-Encoder = ConvEncoder | ImpalaEncoder | VectorEncoder
+Encoder = ImageEncoder | VectorEncoder
 
 
 class Network(nn.Module):
@@ -131,19 +103,37 @@ class Network(nn.Module):
         return self.rest(self.encoder(obs, obs_normaliser))
 
 
-def fitting(name: str, shape: Sequence[int]) -> str:
-    """`name`, or "tiny" for images that its convolutions would leave nothing of."""
-    least = 1
-    for _, kernel, stride in reversed(CONVOLUTIONS.get(name, ())):
-        least = (least - 1) * stride + kernel
-    return "tiny" if len(shape) == 3 and min(shape[1:]) < least else name
+def _make_leaky(layers: nn.Module, slope: float) -> None:
+    for parent in list(layers.modules()):
+        for name, child in parent._modules.items():
+            if type(child) is nn.ReLU:
+                parent._modules[name] = nn.LeakyReLU(slope)
 
 
-def build(name: str, shape: Sequence[int], slope: float = 0.0) -> Encoder:
-    """The encoder `fitting(name, shape)` for images, or a dense one for vectors."""
+def from_table(table: Table, name: str, shape: Sequence[int], slope: float, pad_frames: str) -> Encoder:
+    """The encoder `name` for images, or a dense one for vectors. A `slope` makes its ReLUs leaky.
+
+    Images that it would leave nothing of get the table's "tiny", with a note.
+    """
+    if name not in table:
+        raise UsageError(f"models.py has no encoder {name!r}.{suggest(name, table)} It has {', '.join(table)}.")
     if len(shape) == 1:
         return VectorEncoder(shape[0], slope)
-    if fitting(name, shape) != name:
-        note(f"{shape[1]}x{shape[2]} frames are too small for the {name} encoder, so the tiny one is used.")
-        name = "tiny"
-    return ImpalaEncoder(shape) if name == "impala" else ConvEncoder(shape, CONVOLUTIONS[name], slope)
+    size = f"{shape[1]}x{shape[2]}"
+    pad = pad_frames == "on" or (pad_frames == "auto" and (name, *shape[1:]) not in _UNPADDED_IN_PAPERS)
+    random_state = torch.get_rng_state()
+    layers = table[name](shape[0])
+    if slope:
+        _make_leaky(layers, slope)
+    try:
+        return ImageEncoder(layers, shape, pad)
+    except coverage.TooSmallError:
+        if name == "tiny":
+            raise UsageError(f"{size} frames are too small for any encoder. Raise --frame-size.") from None
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"the {name} encoder cannot read {size} frames: {cause}. Mend its layers.") from None
+    torch.set_rng_state(random_state)  # the layers that were thrown away leave no trace
+    encoder = from_table(table, "tiny", shape, slope, pad_frames)
+    note(f"{size} frames are too small for the {name} encoder, so the tiny one is used.")
+    return encoder

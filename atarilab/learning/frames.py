@@ -65,7 +65,8 @@ class Frames:
         def compress(chunk: slice) -> bytes:
             return zstandard.compress(self._slots[chunk].cpu().numpy().data, level=1)
 
-        with ThreadPoolExecutor(workers := min(machine.cores(), 8)) as threads:
+        workers = min(machine.cores(), 8)
+        with ThreadPoolExecutor(workers) as threads:
             for start in range(0, len(changed), 4 * workers):  # a few at a time, so that memory stays flat
                 some = changed[start : start + 4 * workers]
                 for chunk, data in zip(some, threads.map(compress, some), strict=True):

@@ -4,11 +4,21 @@ import torch
 from torch import Tensor, nn
 
 from atarilab.environments import shard
+from atarilab.learning.normalisers import ObsNormaliser
 
 
 def _tensors(network: nn.Module, optimiser: torch.optim.Optimizer) -> list[Tensor]:
     moments = [value for weight in network.parameters() for _, value in sorted(optimiser.state[weight].items())]
     return [*network.parameters(), *network.buffers(), *moments]
+
+
+def moving_buffers(local: nn.Module, shared: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """The pairs of buffers that a forward pass may change, such as spectral norm's vectors and batch statistics."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for ours, theirs in zip(local.modules(), shared.modules(), strict=True):
+        if not isinstance(ours, ObsNormaliser):
+            pairs += zip(ours.buffers(recurse=False), theirs.buffers(recurse=False), strict=True)
+    return pairs
 
 
 class SharedModel:

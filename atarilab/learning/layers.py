@@ -4,16 +4,22 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import spectral_norm
 
+from atarilab.kernels import switch
 from atarilab.kernels.dense import Linear, linear
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def orthogonal(module: M, gain: float = 2**0.5) -> M:
-    """Gives every dense and convolutional layer in `module` orthogonal weights times `gain`, and zero biases."""
+    """Gives every dense and convolutional layer in `module` orthogonal weights times `gain`, and zero biases.
+
+    A layer whose weights are computed, as under spectral normalisation, is left as it is.
+    """
     for layer in module.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not parametrize.is_parametrized(layer):
             nn.init.orthogonal_(layer.weight, gain)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
@@ -31,6 +37,18 @@ class Residual(nn.Module):
         return x + self.linear(x).relu()
 
 
+class ResidualBlock(nn.Module):
+    """x + conv(ReLU(conv(ReLU(x)))) (Espeholt et al., 2018), spectrally normalised."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = spectral_norm(nn.Conv2d(channels, channels, 3, padding=1))
+        self.second = spectral_norm(nn.Conv2d(channels, channels, 3, padding=1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu())
+
+
 class SideBySide(nn.ModuleList):
     """Gives one input [B, ...] to each of K modules. The outputs follow one another: [K * B, ...]."""
 
@@ -44,7 +62,10 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 
 class GRU(nn.Module):
-    """The GRU of Cho et al. (2014): the reset gate multiplies the state before the matrix, unlike torch's."""
+    """The GRU of Cho et al. (2014): the reset gate multiplies the state before the matrix, unlike torch's.
+
+    z, r = sigmoid(gates([h, x]));  h' = z * h + (1 - z) * tanh(candidate([r * h, x]))
+    """
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -57,6 +78,18 @@ class GRU(nn.Module):
 
         The state is zeroed wherever `starts` says that an observation opens an episode.
         """
+        if switch.enabled and switch.is_exactly(self.gates, Linear) and switch.is_exactly(self.candidate, Linear):
+            return self._fast_forward(x, state, starts)
+        outputs = []
+        for inputs, kept in zip(x, ~starts.unsqueeze(-1), strict=True):
+            state = state * kept
+            update, reset = self.gates(torch.cat([state, inputs], 1)).sigmoid().chunk(2, dim=1)
+            candidate = self.candidate(torch.cat([reset * state, inputs], 1)).tanh()
+            state = update * state + (1 - update) * candidate
+            outputs.append(state)
+        return torch.stack(outputs), state
+
+    def _fast_forward(self, x: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         size = self.state_size
         gates_h = self.gates.weight[:, :size].T
         candidate_h = self.candidate.weight[:, :size].T

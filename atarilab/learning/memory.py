@@ -24,9 +24,11 @@ def require(size: int, what: str, advice: str, num_envs: int, device: torch.devi
     free = room(num_envs, device, activations)
     on_gpu = device.type == "cuda"
     if size > free:
+        kind = "GPU memory" if on_gpu else "memory"
+        or_cpu = " Or use --device cpu." if on_gpu else ""
         raise UsageError(
-            f"{what} needs {machine.format_bytes(size)} of {'GPU ' * on_gpu}memory, "
-            f"and {machine.format_bytes(free)} is left for it. {advice}{' Or use --device cpu.' * on_gpu}"
+            f"{what} needs {machine.format_bytes(size)} of {kind}, "
+            f"and {machine.format_bytes(free)} is left for it. {advice}{or_cpu}"
         )
     host = machine.used_memory() + _BASE + num_envs * _PER_ENV
     if on_gpu:

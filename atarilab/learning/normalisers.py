@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from atarilab.learning.ranks import SOLO
+from atarilab.learning.ranks import SOLO, current
 
 _ROWS_AT_ONCE = 512  # bounds the float64 copy of a batch
 
@@ -69,6 +69,8 @@ class ObsNormaliser(RunningMoments):
 class ReturnScaler(nn.Module):
     """Divides rewards by the deviation of their running discounted sum (Burda et al., 2018).
 
+    R_t = gamma * R_(t-1) + r_t, and the result is r_t / std(R).
+
     The sum runs forward in time, one per environment, and is never reset: it is an estimate of scale, not a return.
     With a `memory`, all earlier rewards together count as at most that many.
     """
@@ -83,9 +85,10 @@ class ReturnScaler(nn.Module):
         self.register_buffer("sums", torch.zeros(num_envs, dtype=torch.float64))
 
     def forward(self, rewards: Tensor) -> Tensor:
-        """Updates the scale with rewards [T, B], and returns them scaled."""
-        assert rewards.shape[1:] == self.sums.shape
-        history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in rewards])
+        """Updates the scale with rewards [T, B], and returns them scaled. Under torchrun, B may be one rank's share."""
+        every = rewards if rewards.shape[1:] == self.sums.shape else current().all_gather(rewards, 1)
+        assert every.shape[1:] == self.sums.shape
+        history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in every])
         if self._memory:
             self.moments.count.clamp_(max=self._memory)
         self.moments.update(history.flatten())

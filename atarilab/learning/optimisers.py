@@ -39,13 +39,16 @@ class RMSprop(_KeepsSettings):
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float, decay: float, centred: bool) -> None:
         super().__init__(parameters, {"lr": lr, "eps": eps, "decay": decay, "centred": centred})
         for weight in self.param_groups[0]["params"]:
-            self.state[weight] = {name: torch.zeros_like(weight) for name in ("variance", "mean")[: 1 + centred]}
+            names = ("variance", "mean") if centred else ("variance",)
+            self.state[weight] = {name: torch.zeros_like(weight) for name in names}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         decay = group["decay"]
         for weight in group["params"]:
+            if weight.grad is None:
+                continue
             state = self.state[weight]
             if group["centred"]:
                 # Equal to the difference of the two running means, which rounding could make negative.
@@ -87,7 +90,8 @@ def set_lr(optimiser: torch.optim.Optimizer, lr: float) -> None:
 
 def _norm_on_cpu(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """By dot products, which use every thread, as torch's norm does not."""
-    return torch.stack([(flat := tensor.reshape(-1)).dot(flat) for tensor in tensors]).sum().sqrt()
+    flats = (tensor.reshape(-1) for tensor in tensors)
+    return torch.stack([flat.dot(flat) for flat in flats]).sum().sqrt()
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> torch.Tensor:

@@ -52,7 +52,7 @@ class Scalar(nn.Module):
         return Estimate(outputs.mean(2), outputs, taus)
 
     def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
-        """The loss of `estimate` for `actions`, against `next_estimate` backed up."""
+        """The loss of `estimate` for `actions`, against `next_estimate` backed up: huber(target - Q(s, a))."""
         errors = (self._targets(next_estimate, backup) - estimate.of(actions))[:, 0]
         return Fit(q_losses.huber(errors, huber), errors.detach().abs())
 
@@ -61,9 +61,8 @@ class Scalar(nn.Module):
         return None
 
     def _targets(self, next_estimate: Estimate, backup: Backup) -> Tensor:
-        return backup.reward[:, None] + backup.discount[:, None] * (
-            backup.policy[..., None] * next_estimate.outputs
-        ).sum(1)
+        followed = (backup.policy[..., None] * next_estimate.outputs).sum(1)
+        return backup.reward[:, None] + backup.discount[:, None] * followed
 
 
 class Categorical(Scalar):
@@ -83,6 +82,7 @@ class Categorical(Scalar):
         return Estimate((log_probs.exp() * self.support).sum(2), log_probs)
 
     def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
+        """-sum_i m_i * log p_i(s, a), where m is the backed-up distribution, projected onto the atoms."""
         probs = (backup.policy[..., None] * next_estimate.outputs.exp()).sum(1)
         returns = backup.reward[:, None] + backup.discount[:, None] * self.support
         loss = -(q_losses.project(returns, probs, self._low, self._high) * estimate.of(actions)).sum(1)
@@ -106,12 +106,14 @@ class Quantiles(Scalar):
         return features[:, None], self.midpoints
 
     def fit(self, estimate: Estimate, actions: Tensor, next_estimate: Estimate, backup: Backup, huber: float) -> Fit:
+        """The quantile Huber loss of each quantile against each backed-up one."""
         assert estimate.taus is not None
         errors = self._targets(next_estimate, backup)[:, None, :] - estimate.of(actions)[:, :, None]  # [B, N, N']
         return Fit(q_losses.quantile_huber(errors, estimate.taus, huber), errors.detach().abs().mean((1, 2)))
 
     def outcomes(self, estimate: Estimate, actions: Tensor) -> tuple[Tensor, Tensor]:
-        return (quantiles := estimate.of(actions)), torch.ones_like(quantiles)
+        quantiles = estimate.of(actions)
+        return quantiles, torch.ones_like(quantiles)
 
 
 class ImplicitQuantiles(Quantiles):

@@ -19,14 +19,23 @@ class Backup(NamedTuple):
 
 
 def greedy_backup(returns: Tensor, discounts: Tensor, next_q: Tensor) -> Backup:
-    """Follows the action that `next_q` [B, A] rates highest (Mnih et al., 2015)."""
+    """Follows the action that `next_q` [B, A] rates highest (Mnih et al., 2015).
+
+    target = return + discount * Q_target(s', argmax_a next_q(a)). From the online network, `next_q` makes this double
+    Q-learning (van Hasselt et al., 2016).
+    """
     return Backup(returns, discounts, torch.zeros_like(next_q).scatter_(1, next_q.argmax(1, keepdim=True), 1.0))
 
 
 def munchausen_backup(
     backup: Backup, q: Tensor, actions: Tensor, next_q: Tensor, temperature: float, scale: float, floor: float
 ) -> Backup:
-    """Follows a softmax of `next_q`, and adds its entropy and the action's log-chance (Vieillard et al., 2020)."""
+    """Follows a softmax of `next_q`, and adds its entropy and the action's log-chance (Vieillard et al., 2020).
+
+    With pi = softmax(q / temperature) and pi' = softmax(next_q / temperature):
+    target = return + scale * clamp(temperature * log pi(a), floor, 0)
+             + discount * sum_b pi'(b) * (Q_target(s', b) - temperature * log pi'(b))
+    """
     taken = temperature * (q / temperature).log_softmax(1).gather(1, actions[:, None])[:, 0]
     log_policy = (next_q / temperature).log_softmax(1)
     entropy = -(log_policy.exp() * log_policy).sum(1)
@@ -35,17 +44,23 @@ def munchausen_backup(
 
 
 def optimistic(backup: Backup, optimism: Tensor) -> Backup:
-    """Adds `optimism` [B, A] to the next state's values (Rashid et al., 2020)."""
+    """Adds `optimism` [B, A] to the next state's values (Rashid et al., 2020).
+
+    target = return + discount * sum_a policy(a) * (Q_target(s', a) + optimism(a))
+    """
     return backup._replace(reward=backup.reward + backup.discount * (backup.policy * optimism).sum(1))
 
 
 def mixed(backup: Backup, outcomes: Tensor, share: float) -> Backup:
-    """Mixed Monte Carlo: gives the returns that truly followed a `share` in the target (Bellemare et al., 2016)."""
+    """Mixed Monte Carlo (Bellemare et al., 2016). `outcomes` [B] are the returns that truly followed.
+
+    target = (1 - share) * (the target of `backup`) + share * outcome
+    """
     return Backup(backup.reward.lerp(outcomes, share), (1 - share) * backup.discount, backup.policy)
 
 
 def huber(errors: Tensor, threshold: float) -> Tensor:
-    """Half the square up to `threshold`, and linear beyond. With a threshold of 0, the whole square."""
+    """e^2 / 2 where |e| <= threshold, and threshold * (|e| - threshold / 2) beyond. With a threshold of 0, e^2."""
     if not threshold:
         return errors.square()
     return F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=threshold)
@@ -53,6 +68,8 @@ def huber(errors: Tensor, threshold: float) -> Tensor:
 
 def project(returns: Tensor, probs: Tensor, low: float, high: float) -> Tensor:
     """Moves masses [B, N] at `returns` [B, N] onto N even atoms from low to high (Bellemare et al., 2017).
+
+    m_i = sum_j probs_j * max(0, 1 - |clamp(returns_j, low, high) - atom_i| / spacing)
 
     Each is split between the atom at or below it and the next, so that one that lands exactly on an atom is kept.
     """
@@ -64,6 +81,9 @@ def project(returns: Tensor, probs: Tensor, low: float, high: float) -> Tensor:
 
 
 def quantile_huber(errors: Tensor, taus: Tensor, threshold: float) -> Tensor:
-    """errors [B, N, N'] = target j - quantile i, and taus [B or 1, N] -> [B] (Dabney et al., 2018)."""
+    """errors [B, N, N'] = target j - quantile i, and taus [B or 1, N] -> [B] (Dabney et al., 2018).
+
+    loss = sum_i mean_j |tau_i - 1(error_ij < 0)| * huber(error_ij) / threshold
+    """
     slopes = torch.where(errors < 0, 1 - taus[..., None], taus[..., None])
     return (slopes * huber(errors, threshold)).mean(2).sum(1) / threshold

@@ -10,9 +10,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
+from atarilab.environments.shard import EnvFactory
+from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, UsageError
 
 T = TypeVar("T")
@@ -35,11 +38,9 @@ class Ranks:
 
     def shard_indices(self, indices: Tensor) -> Tensor:
         """Sequences [L, M] of flat indices into the whole batch -> those of this rank, as indices into its own."""
-        return (
-            indices
-            if self.world_size == 1
-            else indices[:, indices[0] % self.world_size == self.rank] // self.world_size
-        )
+        if self.world_size == 1:
+            return indices
+        return indices[:, indices[0] % self.world_size == self.rank] // self.world_size
 
     def all_gather(self, share: Tensor, dim: int = 0) -> Tensor:
         """The opposite of `shard`."""
@@ -117,6 +118,24 @@ class Ranks:
 
 
 SOLO = Ranks()
+_current = SOLO
+
+
+def current() -> Ranks:
+    """The ranks that this process has joined, so that a script need not hand them round."""
+    return _current
+
+
+@contextlib.contextmanager
+def as_current(ranks: Ranks) -> Iterator[Ranks]:
+    """Inside this block, `current()` is `ranks`."""
+    global _current
+    before = _current
+    _current = ranks
+    try:
+        yield ranks
+    finally:
+        _current = before
 
 
 class GatheredVectorEnv:
@@ -132,6 +151,24 @@ class GatheredVectorEnv:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._vector_env.load_state_dict({name: self._ranks.shard(values) for name, values in state.items()})
+
+
+class ShardedVectorEnv(VectorEnv):
+    """This rank's share of `num_envs` environments. Its seeds and its state are those of all ranks."""
+
+    def __init__(self, factory: EnvFactory, num_envs: int, num_processes: int = 0, overlap: bool = False) -> None:
+        self._ranks = current()
+        super().__init__(factory, num_envs // self._ranks.world_size, num_processes, overlap)
+        self._whole = GatheredVectorEnv(super(), self._ranks)
+
+    def reset(self, seeds: list[int]) -> np.ndarray:
+        return super().reset(self._ranks.shard(seeds))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._whole.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._whole.load_state_dict(state)
 
 
 def _interleave(lists: Iterable[list[T]]) -> Iterator[T]:
@@ -158,6 +195,7 @@ def joining(device: torch.device) -> Iterator[Ranks]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         host_group = distributed.new_group(backend="gloo") if device.type == "cuda" else None
-        yield Ranks(distributed.get_rank(), distributed.get_world_size(), host_group)
+        with as_current(Ranks(distributed.get_rank(), distributed.get_world_size(), host_group)) as ranks:
+            yield ranks
     finally:
         distributed.destroy_process_group()

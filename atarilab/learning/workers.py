@@ -7,7 +7,7 @@ overtaken, however long it takes.
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import connection
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ import numpy as np
 from atarilab.environments import shard
 from atarilab.environments.games import Game
 from atarilab.errors import RunError, UsageError
+from atarilab.kernels import switch
 from atarilab.learning.means import Means
 from atarilab.system import processes, signals
 
@@ -42,7 +43,7 @@ class Report:
 
 
 class WorkerLink:
-    """A worker's side of the team."""
+    """A worker's side of the group."""
 
     def __init__(self, index: int, pipe: connection.Connection, board: shard.SharedArray) -> None:
         self.index = index
@@ -57,8 +58,12 @@ class WorkerLink:
         return int(self._board[_STEPS_BEFORE:].sum())
 
     def wait_for_work(self) -> bool:
-        """Idles while the team is at its limit. False once the worker is dismissed."""
-        while self.step >= (limit := int(self._board[_LIMIT])):
+        """Idles while the group is at its limit. False once the worker is dismissed."""
+        while True:
+            limit = int(self._board[_LIMIT])
+            if self.step < limit:
+                self._report.idle_at = None
+                return True
             if limit == _DISMISSED:
                 self.send(urgent=True)
                 return False
@@ -66,8 +71,10 @@ class WorkerLink:
             self._report.idle_at = limit
             self.send(urgent=news)
             time.sleep(_NAP)
-        self._report.idle_at = None
-        return True
+
+    def turns(self) -> Iterator[bool]:
+        """Yields whenever there is work to do, until the worker is dismissed."""
+        return iter(self.wait_for_work, False)
 
     def add(self, steps: int, games: Sequence[Game], metrics: Mapping[str, float]) -> None:
         """Counts one update."""
@@ -86,13 +93,14 @@ class WorkerLink:
 
 
 def _serve(
-    index: int, pipe: connection.Connection, board: shard.SharedArray, work: Callable[..., None], *args: Any
+    index: int, pipe: connection.Connection, board: shard.SharedArray, fast: bool, work: Callable[..., None], *args: Any
 ) -> None:
     signals.leave_to_parent()
     processes.die_with_parent()
     link = WorkerLink(index, pipe, board)
     try:
-        work(link, *args)
+        with switch.fast_kernels(fast):
+            work(link, *args)
     except Exception as error:
         link.send(urgent=True)
         diverged = isinstance(error, FloatingPointError)
@@ -115,7 +123,8 @@ class WorkerGroup:
         in_main_script = work.__module__ == "__main__"
         for index in range(size):
             ours, theirs = processes.SPAWN.Pipe(duplex=False)
-            self._workers.append(processes.start(_serve, index, theirs, board, work, *args, import_main=in_main_script))
+            arguments = (index, theirs, board, switch.enabled, work, *args)
+            self._workers.append(processes.start(_serve, *arguments, import_main=in_main_script))
             self._pipes.append(ours)
             theirs.close()
 

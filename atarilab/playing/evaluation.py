@@ -7,9 +7,11 @@ import numpy as np
 from atarilab.environments import shard
 from atarilab.environments.games import Game
 from atarilab.environments.vector import EVALUATION, VectorEnv, env_seeds
-from atarilab.playing.players import Player
+from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.playing import maze_maps
+from atarilab.playing.players import Player, QPlayer
 from atarilab.runs.config import EvaluationConfig
-from atarilab.runs.run import Run
+from atarilab.runs.run import Run, Stopped
 
 _SIDE_BY_SIDE = 16
 
@@ -65,3 +67,24 @@ def evaluate_run(
             run.scoreboard.recent.clear()  # those of earlier evaluations were played by other policies
             run.add_games((run.step, game) for game in games)
     return games is not None
+
+
+def evaluate_if_due(
+    run: Run, make_player: Callable[[], Player], factory: shard.EnvFactory, as_episodes: bool = False
+) -> None:
+    """Call this before each log point. In the maze it also draws a Q-network's maps.
+
+    A stop signal ends the run's block at once. The run is saved without the log point, so a resume evaluates again.
+    With `as_episodes` these games are the run's only scores, and so there is always an evaluation at the end.
+    """
+    config = run.config
+    assert isinstance(config, EvaluationConfig)
+    if not run.due(config.eval_steps or config.total_steps):
+        return
+    player = make_player()
+    if config.eval_steps or as_episodes:
+        whole = evaluate_run(run, player, factory, config, as_episodes)
+        if not whole:
+            raise Stopped
+    if maze_maps.is_maze(config.env) and isinstance(player, QPlayer):
+        maze_maps.write(run, factory, player.network, player.bonus, ReplayBonusConfig.subset_of(config.values()))

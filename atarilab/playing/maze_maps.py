@@ -31,14 +31,14 @@ def survey(
         obs = np.stack([env.observe(maze.observation(cell)) for cell in _CELLS])
     seen = transfer.upload(obs, next(network.parameters()).device)
     visits = [[visit_map.actions[row * maze.SIDE + column, action] for action in range(4)] for row, column in _CELLS]
-    metrics = {"visits": torch.tensor(visits)}
+    by_cell = {"visits": torch.tensor(visits)}
     if bonus is not None and bonus.defines("counts") and bonus.setup.per_action:
-        metrics["counts"] = bonus.counts(optimism.unstored(bonus, seen))
-    metrics["q"] = network.by_member(network(seen).q).mean(0).cpu()
+        by_cell["counts"] = bonus.counts(optimism.unstored(bonus, seen))
+    by_cell["q"] = network.by_member(network(seen).q).mean(0).cpu()
     if bonus is not None and optimism.acts(config):
-        metrics["acting_q"] = metrics["q"] + optimism.for_acting(config, bonus, optimism.unstored(bonus, seen)).cpu()
-    arrays = {name: np.full((maze.SIDE, maze.SIDE, 4), np.nan, np.float32) for name in metrics}
-    for name, values in metrics.items():
+        by_cell["acting_q"] = by_cell["q"] + optimism.for_acting(config, bonus, optimism.unstored(bonus, seen)).cpu()
+    arrays = {name: np.full((maze.SIDE, maze.SIDE, 4), np.nan, np.float32) for name in by_cell}
+    for name, values in by_cell.items():
         arrays[name][~maze.WALLS] = values.cpu().numpy()
     return arrays
 
@@ -72,5 +72,6 @@ def write(run: Run, factory: shard.EnvFactory, network: Any, bonus: Bonus | None
         stem = run.dir / "maps" / f"step{run.step}"
         stem.parent.mkdir(exist_ok=True)
         np.savez_compressed(stem.with_suffix(".npz"), **arrays)
-        draw(arrays).savefig(picture := stem.with_suffix(".png"), dpi=90)
+        picture = stem.with_suffix(".png")
+        draw(arrays).savefig(picture, dpi=90)
         run.logs.write_image("maps/maze", picture.read_bytes(), run.step)

@@ -48,7 +48,8 @@ class PolicyPlayer:
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
         if len(self._state) != len(obs):
             self._state = torch.zeros((len(obs), getattr(self._policy, "state_size", 0)), device=self._device)
-        seen, opening = (transfer.upload(array, self._device)[None] for array in (obs, starts))
+        seen = transfer.upload(obs, self._device)[None]
+        opening = transfer.upload(starts, self._device)[None]
         distribution, values, self._state = self._policy(seen, self._state, opening)
         traces = dict(zip(("value of game reward", "value of bonus"), values[0].cpu().numpy().T, strict=False))
         continuous = isinstance(distribution, distributions.Gaussian)
@@ -59,20 +60,42 @@ class PolicyPlayer:
         return Decision(actions, "action probabilities", distribution.log_probs[0].exp().cpu().numpy(), traces)
 
 
+class GreedyPlayer:
+    """Acts greedily on any network from obs [B, ...] to Q-values [B, A], but for a chance `epsilon`."""
+
+    def __init__(self, network: nn.Module, device: torch.device, epsilon: float = 0.0) -> None:
+        self._network = network
+        self._device = device
+        self._epsilon = epsilon
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
+        q = self._network(transfer.upload(obs, self._device)).cpu().numpy()
+        actions = selection.epsilon_greedy(lambda: q.argmax(1), q.shape, self._epsilon, random)
+        return Decision(actions, "Q-values", q, {"highest Q-value": q.max(1)}, are_probabilities=False)
+
+
 class QPlayer:
     """Acts greedily on a Q-network in eval mode, but for a chance `epsilon`. Bootstrapped heads vote."""
 
     def __init__(
-        self, network: Any, device: torch.device, epsilon: float, optimism: Callable[[Tensor], Tensor] | None = None
+        self,
+        network: Any,
+        device: torch.device,
+        epsilon: float,
+        optimism: Callable[[Tensor], Tensor] | None = None,
+        bonus: Bonus | None = None,
     ) -> None:
-        self._network = network
+        self.network = network
+        self.bonus = bonus
+        """What it was trained with, for the maps of the maze."""
         self._device = device
         self._epsilon = epsilon
         self._optimism = optimism
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
-        network = self._network
+        network = self.network
         seen = transfer.upload(obs, self._device)
         estimate = network(seen)
         each = network.by_member(estimate.q).cpu().numpy()
@@ -82,7 +105,7 @@ class QPlayer:
         actions = selection.epsilon_greedy(lambda: selection.vote(each, random), q.shape, self._epsilon, random)
         outcomes = network.head.outcomes(estimate, transfer.upload(np.tile(actions, network.members), self._device))
         shown: Any = outcomes and tuple(network.by_member(x).transpose(0, 1).flatten(1).cpu().numpy() for x in outcomes)
-        title = "Q-values" + " with optimism" * bool(self._optimism)
+        title = "Q-values with optimism" if self._optimism else "Q-values"
         return Decision(actions, title, q, {"highest Q-value": q.max(1)}, are_probabilities=False, outcomes=shown)
 
 
@@ -104,9 +127,9 @@ class ShowingBonus:
         here = States(frames=frames, keys=checked(keys, len(obs), dtype=torch.long))
         before = self._last
         self._last = (here, transfer.upload(decision.actions, self._device))
-        now, actions = self._last if before is None or starts.all() else before  # the first step has none before it
+        state, actions = self._last if before is None or starts.all() else before  # the first step has none before it
         never = torch.zeros(len(obs), dtype=torch.bool, device=self._device)
         steps = Transitions(
-            state=now, actions=actions, next_state=here, terminated=never, truncated=never, precomputed=None
+            state=state, actions=actions, next_state=here, terminated=never, truncated=never, precomputed=None
         )
         return decision._replace(traces=decision.traces | {"raw bonus": checked(bonus.reward(steps), len(obs)).numpy()})

@@ -14,11 +14,13 @@ from typing import Any, Protocol
 import torch
 
 from atarilab import launcher
+from atarilab.compat import formats
 from atarilab.errors import RunError, UsageError
+from atarilab.runs import sources
 from atarilab.runs.config import imports_code
 from atarilab.storage import files, store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LATEST = "latest.pt"
 PREVIOUS = "previous.pt"
 BEST = "best.pt"
@@ -44,6 +46,17 @@ class Checkpoint:
     parts: dict[str, Any]
     pieces: list[str] = dataclasses.field(default_factory=list)
     """The files of the run's store that `parts` refer to."""
+    script: dict[str, Any] | None = None
+    """The fields of the `Source` that trained it."""
+    classes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """For each network, its class, where that is defined, and its layers."""
+    file: Path | None = dataclasses.field(default=None, compare=False)
+    """Where it was read from. This is not saved."""
+
+    @property
+    def trained_by(self) -> sources.Source:
+        """The script."""
+        return sources.Source(**self.script) if self.script else sources.Source.trainer(self.algorithm)
 
     def env_id(self, allow_import: bool = False) -> str:
         """The environment it was trained on. An id that would import a module needs the user's consent."""
@@ -66,6 +79,7 @@ def write(checkpoint: Checkpoint, path: Path, keep_old_as: Path | None = None) -
         with files.replacing(path, keep_old_as) as file:
             contents = {"format_version": FORMAT_VERSION, **vars(checkpoint)}
             contents["blueprints"] = contents.pop("init_kwargs")
+            del contents["file"]
             torch.save(contents, file)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -84,7 +98,9 @@ def read(path: Path) -> Checkpoint:
         version = contents.pop("format_version")
         if version > FORMAT_VERSION:
             raise UsageError(f"{path} has checkpoint format {version}, newer than this atarilab reads. Upgrade it.")
-        return Checkpoint(init_kwargs=contents.pop("blueprints"), **contents)
+        if version == 1:
+            contents["classes"] = formats.classes_of_format_1(contents["blueprints"])
+        return Checkpoint(init_kwargs=contents.pop("blueprints"), file=path, **contents)
     except PermissionError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except (
@@ -118,16 +134,20 @@ def copy_on_host(state: Any) -> Any:
 
 def present(run_dir: Path) -> list[Path]:
     """The checkpoints that a run could continue from, latest first."""
-    return [path for name in (LATEST, PREVIOUS) if (path := run_dir / "checkpoints" / name).exists()]
+    paths = (run_dir / "checkpoints" / name for name in (LATEST, PREVIOUS))
+    return [path for path in paths if path.exists()]
 
 
 def read_newest(run_dir: Path, pieces: store.Store | None = None) -> tuple[Checkpoint, Path] | None:
     """A run's latest checkpoint or, loudly, the one before it. None if it has neither. `pieces` are checked too."""
     paths = present(run_dir)
+    if paths and paths[0].name != LATEST:
+        print(f"warning: {paths[0].with_name(LATEST)} is missing. Using {paths[0]} instead.", file=sys.stderr)
     for path in paths:
         try:
             checkpoint = read(path)
-            if pieces and (piece := pieces.damaged(checkpoint.pieces)):
+            piece = pieces.damaged(checkpoint.pieces) if pieces else None
+            if piece:
                 raise DamagedError(f"{path} needs {piece}, which is damaged or missing.")
             return checkpoint, path
         except DamagedError as error:
@@ -159,6 +179,12 @@ def locate(path: Path, best: bool = False) -> tuple[Checkpoint, Path]:
     found = read_newest(path)
     if found:
         return found
+    if (path / "checkpoints" / BEST).is_file():
+        raise UsageError(
+            f"{path} has only its best checkpoint left. Add --best, or name {path / 'checkpoints' / BEST}."
+        )
+    if (path / "run.json").is_file():
+        raise UsageError(f"{path} is a run whose checkpoints are gone. Restore its checkpoints/, or name another run.")
     inner = next(path.glob("*/run.json"), None)
     if inner:
         raise UsageError(f"{path} is a folder of runs. Name one of them, such as {inner.parent}.")

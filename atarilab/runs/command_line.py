@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from atarilab.config import flags, presets
 from atarilab.environments import games
 from atarilab.errors import UsageError
-from atarilab.runs import checkpoints, folder
+from atarilab.runs import checkpoints, folder, sources
 from atarilab.runs import config as config_files
 from atarilab.storage import files
 
@@ -46,10 +46,39 @@ def _with_source(values: dict[str, Any], init_from: str, run_dir: Path | None, i
     begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
     source, _ = checkpoints.locate(begun or files.expand(init_from))
     note = source.config.get("init_note", "")
-    if not begun and (used := config_files.privileges(source.config)):
+    used = config_files.privileges(source.config)
+    if used and not begun:
         note = f"began with weights of {source.step:,} steps, whose training {used}"
     game = games.atari_game(str(source.config.get("env")))
     return ({"env": game} if game else {}) | values | inherit(source) | ({"init_note": note} if note else {})
+
+
+def _run_to_resume(name: str, run_dir: Path | None, algorithm: str, script: sources.Source) -> Path:
+    named = files.expand(name) if name else None
+    if named and run_dir and named.resolve() != run_dir.resolve():
+        raise UsageError("--resume and --run-dir name different folders. To branch off a run, use --init-from.")
+    found = named or run_dir or folder.latest(algorithm, script)
+    if found is None or not folder.holds_run(found):
+        kind = algorithm if script.stock else script.label
+        raise UsageError(f"no {kind} run to resume in {found or folder.RUNS}. Drop --resume to start one.")
+    return found
+
+
+def _resumed_settings(run_dir: Path, algorithm: str, script: sources.Source) -> dict[str, Any]:
+    saved = folder.saved_settings(run_dir, algorithm, script)
+    if not saved:
+        raise UsageError(
+            f"{run_dir / 'config.toml'} is empty. Restore it, or continue with the run's first command, "
+            f"which run.json holds, and --run-dir {run_dir}."
+        )
+    return saved
+
+
+def _refuse_imports(values: dict[str, Any], arguments: Sequence[str], run_dir: Path) -> None:
+    """A run folder may be somebody else's. Typing the setting again is consent too."""
+    for name in config_files.imports_code(values):
+        if not {values[name], f"--{name}={values[name]}"} & set(arguments):
+            raise UsageError(f"{run_dir} runs code: its {name} is {values[name]!r}. If you trust it: --allow-import.")
 
 
 def parse_trainer(
@@ -68,24 +97,18 @@ def parse_trainer(
     run_dir: Path | None = chosen.run_dir and files.expand(chosen.run_dir)
     values: dict[str, Any] = {}
     if chosen.resume is not None:
-        named = files.expand(chosen.resume) if chosen.resume else None
-        if named and run_dir and named.resolve() != run_dir.resolve():
-            raise UsageError("--resume and --run-dir name different folders. To branch off a run, use --init-from.")
-        run_dir = named or run_dir or folder.latest(algorithm)
-        if run_dir is None or not folder.holds_run(run_dir):
-            raise UsageError(f"no {algorithm} run to resume in {run_dir or folder.RUNS}. Drop --resume to start one.")
-        values |= folder.saved_settings(run_dir, algorithm)
-        for name in [] if chosen.allow_import else config_files.imports_code(values):
-            if not {values[name], f"--{name}={values[name]}"} & set(rest):
-                raise UsageError(
-                    f"{run_dir} runs code: its {name} is {values[name]!r}. If you trust it: --allow-import."
-                )
+        script = sources.script_of(cls, algorithm)
+        run_dir = _run_to_resume(chosen.resume, run_dir, algorithm, script)
+        values |= cls.former_values() | _resumed_settings(run_dir, algorithm, script)
+        if not chosen.allow_import:
+            _refuse_imports(values, rest, run_dir)
     if chosen.config is not None:
         values |= presets.read_preset(chosen.config, presets_folder, cls)
     names = ", ".join(sorted(path.stem for path in presets_folder.glob("*.toml")))
-    config = flags.parse(cls.draft(values), rest, (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names))
+    help_text = (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names or "none")
+    config = flags.parse(cls.draft(values), rest, help_text)
     if inherit and config.init_from and chosen.resume is None:
         config = flags.parse(cls.draft(_with_source(values, config.init_from, run_dir, inherit)), rest, None)
-    if run_dir is not None:
-        folder.check(run_dir, algorithm, config)  # now, rather than after the emulators have started
+    if run_dir is not None:  # now, rather than after the emulators have started
+        folder.check(run_dir, algorithm, folder.with_former_settings(config, run_dir))
     return config, run_dir

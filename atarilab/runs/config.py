@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from atarilab.config.settings import ADJUSTABLE, Count, NonNegative, PositiveCount, Range, Settings, Switch
 from atarilab.environments import games
 
+MOST_GAMES = 100_000
+
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Settings):
@@ -34,6 +36,8 @@ class RunConfig(Settings):
     """Threads for the networks. 0 means one per core."""
     env_processes: Annotated[Count, ADJUSTABLE] = 0
     """Processes that step games, this one included. 0 means one per core. It never changes results."""
+    fast_kernels: Annotated[bool, ADJUSTABLE] = dataclasses.field(default=True, kw_only=True)
+    """Use atarilab's faster ways to compute standard layers. They change results by rounding only."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,8 +59,8 @@ class EvaluationConfig(RunConfig):
     """Steps between log points."""
     eval_steps: Annotated[Count, ADJUSTABLE] = 250_000
     """Steps between evaluations, with one more at the end. 0 means none: training scores then pick the best."""
-    eval_games: Annotated[PositiveCount, ADJUSTABLE] = 10
-    """Whole games in an evaluation."""
+    eval_games: Annotated[int, Range(1, MOST_GAMES), ADJUSTABLE] = 10
+    """Whole games in an evaluation, 100,000 at most."""
 
 
 def imports_code(values: Mapping[str, Any]) -> list[str]:
@@ -66,5 +70,10 @@ def imports_code(values: Mapping[str, Any]) -> list[str]:
 
 def privileges(values: Mapping[str, Any]) -> str:
     """What a run's training used that other agents' does not, to be said beside its scores. Empty if nothing."""
-    own = f"used emulator restores{' and RAM' * (values.get('cells') == 'ram')}, and counts its search's steps"
-    return "; ".join(filter(None, [own * ("search_steps" in values), values.get("init_note")]))
+    used = []
+    if "search_steps" in values:
+        helps = "emulator restores and RAM" if values.get("cells") == "ram" else "emulator restores"
+        used.append(f"used {helps}, and counts its search's steps")
+    if values.get("init_note"):
+        used.append(values["init_note"])
+    return "; ".join(used)

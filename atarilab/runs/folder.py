@@ -1,17 +1,17 @@
 """Finding, naming, locking and describing run folders."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import itertools
 import json
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import tomli_w
@@ -20,10 +20,12 @@ import atarilab
 from atarilab import launcher
 from atarilab.config import presets, settings
 from atarilab.errors import UsageError
-from atarilab.runs import checkpoints
+from atarilab.runs import checkpoints, sources
 from atarilab.runs import config as config_files
 from atarilab.storage import files
 from atarilab.system import machine
+
+C = TypeVar("C", bound=config_files.RunConfig)
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
@@ -48,15 +50,37 @@ def description(path: Path) -> dict[str, Any]:
     return dict(found)
 
 
-def latest(algorithm: str | None = None) -> Path | None:
-    """The run under `runs/` that was written to last, optionally of one algorithm only."""
+def _program(described: dict[str, Any]) -> str:
+    return Path(str((described.get("command") or [""])[0])).name
+
+
+def script_of(described: dict[str, Any]) -> sources.Source:
+    """The script of the run that run.json describes so. An older run names none, and its command is the only clue."""
+    if described.get("script"):
+        return sources.Source(**described["script"])
+    stock = sources.Source.trainer(described["algorithm"])
+    program = _program(described)
+    is_copy = re.fullmatch(r"train_.*\.py", program) and program != stock.name
+    return sources.Source(program, stock=False) if is_copy else stock
+
+
+def _was_made_by(described: dict[str, Any], script: sources.Source) -> bool:
+    started_by_it = not described.get("script") and not script.stock and _program(described) == script.name
+    return started_by_it or script_of(described) == script
+
+
+def latest(algorithm: str | None = None, script: sources.Source | None = None) -> Path | None:
+    """The run under `runs/` that was written to last, optionally of one algorithm and one script only."""
 
     def written(path: Path) -> float:
         return max((path / name).stat().st_mtime for name in _CONTENTS if (path / name).exists())
 
     runs = [file.parent for file in RUNS.rglob("run.json") if holds_run(file.parent)]
     for path in sorted(runs, key=written, reverse=True):
-        if algorithm is None or description(path)["algorithm"] == algorithm:
+        if algorithm is None:
+            return path
+        described = description(path)
+        if described["algorithm"] == algorithm and (script is None or _was_made_by(described, script)):
             return path
     return None
 
@@ -72,18 +96,23 @@ def find_checkpoint(name: str, best: bool) -> tuple[checkpoints.Checkpoint, Path
     return checkpoints.locate(path, best)
 
 
-def saved_settings(path: Path, algorithm: str) -> dict[str, Any]:
-    """The settings of the run in `path`, which must be one of `algorithm`."""
-    found = description(path)["algorithm"]
-    if found != algorithm:
-        raise UsageError(f"{path} holds a run of train_{found}.py. Use that script, or another folder.")
+def saved_settings(path: Path, algorithm: str, script: sources.Source | None = None) -> dict[str, Any]:
+    """The settings of the run in `path`, which must be one of `algorithm`, and of `script` if the run names one."""
+    described = description(path)
+    other_script = script is not None and described.get("script") and script_of(described) != script
+    if described["algorithm"] != algorithm or other_script:
+        raise UsageError(
+            f"{path} holds a run of {script_of(described).label}. Use that script, or another folder.\n"
+            "To start a new run from its weights, use --init-from."
+        )
     return presets.read_toml(path / "config.toml")
 
 
 def check(path: Path, algorithm: str, config: config_files.RunConfig) -> None:
     """Refuses a folder in which `config` would overwrite something or continue a different run."""
     if holds_run(path):
-        saved = type(config).from_values(saved_settings(path, algorithm))
+        values = saved_settings(path, algorithm, sources.script_of(type(config), algorithm))
+        saved = type(config).from_saved(values) if values else config  # the checkpoint's copy is checked later
         changes = [
             f"{settings.flag(name)} was {getattr(saved, name)}, now {getattr(config, name)}"
             for name in config.conflicts(saved)
@@ -93,15 +122,37 @@ def check(path: Path, algorithm: str, config: config_files.RunConfig) -> None:
                 f"{path} holds a run with other settings: {'; '.join(changes)}.\n"
                 "Use --resume alone to continue it, or another --run-dir to start a new run."
             )
-    elif path.is_file():
+        return
+    if path.is_file():
         raise UsageError(f"{path} is a file. Give --run-dir a folder.")
-    elif taken := [name for name in _CONTENTS if (path / name).exists()]:
+    taken = [name for name in _CONTENTS if (path / name).exists()]
+    if taken:
         raise UsageError(f"{path} is not a run folder but holds {taken[0]}. Choose another --run-dir.")
+
+
+def with_former_settings(config: C, run_dir: Path | None) -> C:
+    """`config`, in keeping with the run that it continues or the weights that it starts from.
+
+    A setting that older runs lack, if it is left at its default, takes the value that those were trained with.
+    """
+    former = type(config).former_values()
+    if not former:
+        return config
+    if run_dir is not None and holds_run(run_dir):
+        saved = presets.read_toml(run_dir / "config.toml")
+    elif config.init_from:
+        saved = checkpoints.locate(files.expand(config.init_from))[0].config
+    else:
+        return config
+    unset = [name for name in former if saved and getattr(config, name) == getattr(type(config), name)]
+    return dataclasses.replace(config, **{name: saved.get(name, former[name]) for name in unset})
 
 
 def _make_new(algorithm: str, config: config_files.RunConfig) -> Path:
     env = re.sub(r"[^\w.-]+", "-", config.env)
-    name = f"{algorithm}-{env}-seed{config.seed}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    script = sources.script_of(type(config), algorithm)
+    method = algorithm if script.stock else Path(script.name).stem.removeprefix("train_")
+    name = f"{method}-{env}-seed{config.seed}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     attempts = itertools.count(2)
     path = RUNS / name
     RUNS.mkdir(exist_ok=True)
@@ -113,34 +164,34 @@ def _make_new(algorithm: str, config: config_files.RunConfig) -> Path:
             path = RUNS / f"{name}-{next(attempts)}"
 
 
-def _git_commit() -> str | None:
-    root = Path(atarilab.__file__).parent.parent
-    if not (root / ".git").exists():
-        return None
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
-
-
 def _describe(algorithm: str, config: config_files.RunConfig, device_name: str) -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "ale-py", "numpy")}
     return {
         "format_version": FORMAT_VERSION,
         "algorithm": algorithm,
+        "script": dataclasses.asdict(sources.script_of(type(config), algorithm)),
         "command": sys.argv,
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "versions": {"atarilab": atarilab.__version__, "python": platform.python_version(), **versions},
         "adjustable": config.adjustable(),
-        "git_commit": _git_commit(),
+        "git_commit": sources.git_commit(),
         "hardware": {"platform": platform.platform(), "cores": machine.cores(), "device": device_name},
     }
+
+
+def save_config(path: Path, config: config_files.RunConfig) -> None:
+    """Writes config.toml. For a continued run, do it only once the checkpoint has been accepted."""
+    with files.replacing(path / "config.toml") as file:
+        tomli_w.dump(config.values(), file)
 
 
 @contextlib.contextmanager
 def claim(path: Path | None, algorithm: str, config: config_files.RunConfig, device_name: str) -> Iterator[Path]:
     """Makes or reopens a run folder (a new one under `runs/` for None), and holds it for this process alone."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:  # TensorBoard cannot write there
+        raise UsageError(f"the name {str(path)!a} is not UTF-8 text. Choose another --run-dir.") from None
     try:
         path = path or _make_new(algorithm, config)
         check(path, algorithm, config)
@@ -155,8 +206,7 @@ def claim(path: Path | None, algorithm: str, config: config_files.RunConfig, dev
         if not holds_run(path):
             with files.replacing(path / "run.json") as file:
                 file.write(json.dumps(_describe(algorithm, config, device_name), indent=2).encode() + b"\n")
-        with files.replacing(path / "config.toml") as file:
-            tomli_w.dump(config.values(), file)
+            save_config(path, config)
         yield path
     finally:
         lock.release()

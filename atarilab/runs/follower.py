@@ -1,11 +1,13 @@
 """The run as ranks other than 0 see it: they keep step with its saves, and write and show nothing."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from atarilab.environments.games import Game
 from atarilab.errors import UsageError
+from atarilab.kernels import switch
 from atarilab.runs.run import Run
 from atarilab.system import signals
 
@@ -18,31 +20,35 @@ class Follower(Run):
         self.dir, config, self.step, states = self.ranks.broadcast(nothing)
         theirs = type(self.config).from_values(config)
         # The budget sets the learning rate's decay, so with another the weights would drift apart.
-        changed = self.config.conflicts(theirs) + ["total_steps"] * (self.config.total_steps != theirs.total_steps)
+        changed = self.config.conflicts(theirs)
+        if self.config.total_steps != theirs.total_steps:
+            changed.append("total_steps")
         if changed:
             raise UsageError(f"rank {self.ranks.rank} has another {changed[0]} than rank 0. Give all one command.")
         for name, state in states.items():
             self.parts[name].load_state_dict(state)
         self.deadline = math.inf
-        self._stop.__enter__()
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(self._stop)
+        self._stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
         if "run" not in states:
             self.save()
+        self._agree()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
-        try:
-            if error_type is None and not self.ranks.broadcast(False):
+        with self._stack:
+            needs_saving = error is None and not self.ranks.broadcast(False)
+            if needs_saving:
                 self.save()
-        finally:
-            self._stop.__exit__()
         return isinstance(error, signals.Abandoned)
 
     @property
-    def active(self) -> bool:
+    def _wants_to_go_on(self) -> bool:
         """Only rank 0 knows when the run is over."""
         return not self.told_to_stop
 
-    def announce(self, protocol: str, memory: str) -> None:
+    def announce(self, protocol: str, memory: str = "") -> None:
         pass
 
     def start_training(self) -> None:

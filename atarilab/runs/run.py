@@ -9,21 +9,28 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import torch
+from torch import nn
 
 from atarilab import launcher
 from atarilab.environments.games import Game
-from atarilab.errors import RunError, say
+from atarilab.errors import RunError, note, say
+from atarilab.kernels import switch
+from atarilab.learning import means
 from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.logs import progress, pyramid, visits, writer
 from atarilab.logs.scoreboard import SCORE_WINDOW, Scoreboard
-from atarilab.runs import checkpoints, folder, saving
+from atarilab.runs import announcements, checkpoints, folder, saving, sources
 from atarilab.runs.config import RunConfig, imports_code, privileges
 from atarilab.storage import files
 from atarilab.system import signals
 
 _LONG_ITERATION = 5.0  # seconds
 _VISIT_MAP_SECONDS = 30.0
+_VITAL_METRICS = ("loss/total", "optimiser/grad_norm")
+
+
+class Stopped(BaseException):
+    """Ends a run's block early, while its state is whole. The run is saved as usual."""
 
 
 class Run:
@@ -55,10 +62,16 @@ class Run:
         self._requested_dir = run_dir
         self._device_name = device_name
         self._best = -math.inf
-        self._logged_step = self._games_at_last_point = 0
+        self._logged_step = 0
+        self._games_at_last_point = 0
         self._evaluation: dict[str, float] = {}
-        self._evaluation_note = self._activity = ""
-        self._shown_at = self._saved_at = self._seconds = 0.0
+        self._evaluation_note = ""
+        self._activity = ""
+        self._shown_at = 0.0
+        self._saved_at = 0.0
+        self._seconds = 0.0
+        self._all_ranks_active = True
+        self._left_out: set[str] = set()
         self._visit_map_at = -math.inf
         self._mapped_games = 0
         self._log_sizes: dict[str, int] | None = None
@@ -78,6 +91,8 @@ class Run:
             )
             resumed = self._saver.open(self.dir)
             self.step = resumed.step if resumed else 0
+            folder.save_config(self.dir, self.config)
+            stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
             if self.ranks.world_size > 1:
                 states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.init_kwargs}
                 self.ranks.broadcast((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
@@ -92,6 +107,9 @@ class Run:
             self.deadline = now + 60 * self.config.max_minutes if self.config.max_minutes else math.inf
             if not resumed:
                 self.save()
+            if not self.finished:
+                sources.keep(self.dir, self.step, self._saver.source_files())
+            self._agree()
             self._stack = stack.pop_all()
         self._was_finished = self.finished
         continuing = f" (continuing from step {self.step:,})" if resumed and not self.finished else ""
@@ -99,6 +117,8 @@ class Run:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
+        if isinstance(error, Stopped):
+            error = None
         with self._stack:
             if isinstance(error, FloatingPointError):
                 raise self._diverged(str(error)) from None
@@ -106,18 +126,22 @@ class Run:
                 self._saver.write_latest(self._fallback)
             if error is not None and not isinstance(error, signals.Abandoned):
                 return False  # the state may be half updated, so the last checkpoint stands
-            if error is None and not self.ranks.broadcast(self._was_finished):
+            needs_saving = error is None and not self.ranks.broadcast(self._was_finished)
+            if needs_saving:
                 try:
                     self.save()
                 except FloatingPointError as cause:
                     raise self._diverged(str(cause)) from None
-        path = shlex.quote(str(self.dir)) + " --allow-import" * bool(imports_code(self.config.values()))
+        path = shlex.quote(f"./{self.dir}" if str(self.dir).startswith("-") else str(self.dir))
+        runs_code = bool(imports_code(self.config.values()))
+        to_resume = f"{path} --allow-import" if runs_code else path
+        to_watch = f"{path} --allow-import" if runs_code or self._saver.has_own_agent else path
         if self._was_finished:
             say(f"This run has already finished, at step {self.step:,}. Raise --total-steps to go on.")
         elif self.finished:
-            say(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {path}")
+            say(f"Finished at step {self.step:,}. Watch it: {launcher.spell('enjoy')} {to_watch}")
         else:
-            say(f"Saved at step {self.step:,}. Go on: {launcher.spell('train_' + self.algorithm)} --resume {path}")
+            say(f"Saved at step {self.step:,}. Go on: {self._saver.script.command} --resume {to_resume}")
         return True
 
     @property
@@ -131,22 +155,59 @@ class Run:
         return self._logged_step >= self.config.total_steps
 
     @property
+    def steps_left(self) -> int:
+        """Of the step budget."""
+        return max(0, self.config.total_steps - self.step)
+
+    @property
     def told_to_stop(self) -> bool:
         """Whether a stop signal has come."""
         return self._stop.received
 
     @property
     def active(self) -> bool:
-        """False once the run has finished, been told to stop, or used up `max_minutes`."""
+        """False once the run has finished, been told to stop, or used up `max_minutes`.
+
+        Under torchrun it changes in `save_if_due` only, on all ranks at once.
+        """
+        return self._all_ranks_active if self.ranks.world_size > 1 else self._wants_to_go_on
+
+    @property
+    def _wants_to_go_on(self) -> bool:
         return not (self.finished or self.told_to_stop or time.monotonic() >= self.deadline)
 
-    def announce(self, protocol: str, memory: str) -> None:
+    def announce(self, protocol: str, memory: str = "") -> None:
         """Says what is about to run."""
-        if not self.finished:
-            say(f"Protocol    {protocol}\nDevice      {self._device_name}\nMemory      {memory}")
-            used = privileges(self.config.values())
-            if used:
-                say(f"Training    {used}")
+        if self.finished:
+            return
+        candidates = {name: self.parts[name] for name in self.init_kwargs}
+        networks = {name: part for name, part in candidates.items() if isinstance(part, nn.Module)}
+        lines = {
+            "Protocol": protocol,
+            "Device": self._device_name,
+            "Kernels": announcements.kernels(networks),
+            "Memory": memory,
+            "Training": privileges(self.config.values()),
+        }
+        say("\n".join(f"{title:<12}{text}" for title, text in lines.items() if text))
+        announcements.note_unread_pixels(networks, can_pad=hasattr(self.config, "pad_frames"))
+
+    def phase(self, label: str, total: int, left: int) -> Iterator[int]:
+        """Counts out the last `left` of `total` steps of every environment that come before training.
+
+        It shows progress, saves when that is due, and ends early if the run is stopped.
+        """
+        if not left:
+            return
+        num_envs = self.config.side_by_side
+        silent = self.ranks.rank > 0
+        with progress.Progress(label, total * num_envs, (total - left) * num_envs, silent=silent) as bar:
+            for done in range(total - left, total):
+                if not self.active:
+                    return
+                yield done
+                bar.update((done + 1) * num_envs)
+                self.save_if_due()
 
     def start_training(self) -> None:
         """Opens the progress bar. Steps/s is measured from here."""
@@ -216,15 +277,13 @@ class Run:
             self.scoreboard.add(game)
             self.visit_map.add(step, game, self.config.side_by_side)
 
-    def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
-        """Writes a log point at the current step. A figure that is not finite ends the run.
+    def log(self, metrics: Mapping[str, means.Metric]) -> None:
+        """Writes a log point at the current step. A batch of numbers is logged as its mean.
 
+        A loss, gradient or weight that is not finite ends the run. Any other such metric is left out, with a note.
         In a run without evaluations, the mean training score picks the best checkpoint.
         """
-        values = {name: float(value) for name, value in metrics.items()} | self._evaluation
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise self._diverged(f"{name} is {value}")
+        values = self._finite(metrics) | self._evaluation
         now = time.monotonic()
         speed = (self.step - self._last_point[0]) / max(now - self._last_point[1], 1e-9)
         self._last_point = (self.step, now)
@@ -246,15 +305,17 @@ class Run:
             self._saver.write_best(self.step)
 
     def save_if_due(self) -> None:
-        """Saves if `checkpoint_minutes` have passed since the last save."""
-        if self.ranks.broadcast(
-            self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
-        ):
+        """Saves if `checkpoint_minutes` have passed since the last save. Call it whenever the state is whole."""
+        self._agree()
+        due = self.active and time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
+        due = self.ranks.broadcast(due)
+        if due:
             self.save()
 
     def save(self) -> None:
         """Writes the latest checkpoint, keeping the one before it."""
-        if self.scoreboard.games > self._mapped_games and (picture := pyramid.draw(self.visit_map)):
+        picture = pyramid.draw(self.visit_map) if self.scoreboard.games > self._mapped_games else None
+        if picture:
             self.logs.write_image("maps/pyramid", picture, self.step)
         self._mapped_games = self.scoreboard.games
         self._saver.write_latest(self._take())
@@ -279,13 +340,36 @@ class Run:
         self.scoreboard.load_state_dict(state["scoreboard"])
         self.visit_map.load_state_dict(state["atlas"])
 
+    def _agree(self) -> None:
+        if self.ranks.world_size > 1:
+            self._all_ranks_active = self.ranks.all(self._wants_to_go_on)
+
+    def _finite(self, metrics: Mapping[str, means.Metric]) -> dict[str, float]:
+        averaged = {name: means.mean_of(value) for name, value in metrics.items()}
+        values = {name: float(mean) for name, mean in averaged.items() if mean is not None}
+        broken = [name for name, value in values.items() if not math.isfinite(value)]
+        for name in broken:
+            if name in _VITAL_METRICS:
+                raise self._diverged(f"{name} is {values[name]}")
+        if broken:
+            try:
+                self._saver.require_finite()
+            except FloatingPointError as cause:
+                raise self._diverged(str(cause)) from None
+        for name in broken:
+            if name not in self._left_out:
+                note(f"{name} is {values[name]} at step {self.step:,}. It is left out of the logs wherever it is.")
+                self._left_out.add(name)
+            del values[name]
+        return values
+
     def _show(self, activity: str = "") -> None:
         self._shown_at = time.monotonic()
         if self._bar is not None:
             scores = self.scoreboard.metrics()
-            note = f"score {scores['score/mean']:,.1f}" if scores else "score -"
-            note += f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""
-            self._bar.update(self.step, f"{note}{self._evaluation_note}  {activity or self._activity}")
+            status = f"score {scores['score/mean']:,.1f}" if scores else "score -"
+            status += f"  rooms {scores['rooms/total']}" if "rooms/total" in scores else ""
+            self._bar.update(self.step, f"{status}{self._evaluation_note}  {activity or self._activity}")
 
     def _diverged(self, cause: str) -> RunError:
         return RunError(

@@ -1,5 +1,6 @@
 """Between a run's stateful parts and its checkpoint files."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from atarilab.errors import RunError, UsageError, note
-from atarilab.runs import checkpoints
+from atarilab.runs import checkpoints, networks, sources
 from atarilab.runs.checkpoints import Checkpoint
 from atarilab.runs.config import RunConfig
 from atarilab.storage import store
@@ -29,6 +30,19 @@ class Saver:
         self._init_kwargs = init_kwargs
         self._bulky: dict[str, Any] = {name: part for name, part in parts.items() if hasattr(part, "use_store")}
         self._latest_pieces: list[str] = []
+        self.script = sources.script_of(type(config), algorithm)
+        self._classes = {name: networks.describe(parts[name]) for name in init_kwargs}
+
+    @property
+    def has_own_agent(self) -> bool:
+        """Whether the agent's class is the user's, so that playing it needs --allow-import."""
+        agent_sources = [entry["source"] for entry in self._classes.values()][:1]
+        return any(not (source and source["stock"]) for source in agent_sources)
+
+    def source_files(self) -> list[Path]:
+        """The script, and the files that define the networks."""
+        described = [dataclasses.asdict(self.script), *(entry["source"] for entry in self._classes.values())]
+        return list(dict.fromkeys(Path(source["path"]) for source in described if source and source["path"]))
 
     def open(self, run_dir: Path) -> Checkpoint | None:
         """Takes `run_dir` as home. If it holds a checkpoint, restores every part from it and returns it."""
@@ -43,7 +57,7 @@ class Saver:
                 raise UsageError(f"{run_dir} has logs but no checkpoint. Restore one, or choose another --run-dir.")
             return None
         checkpoint, path = found
-        saved_config = type(self._config).from_values(checkpoint.config)
+        saved_config = type(self._config).from_saved(checkpoint.config)
         changed = self._config.conflicts(saved_config)
         if changed:
             was = getattr(saved_config, changed[0])
@@ -62,12 +76,16 @@ class Saver:
             latest.replace(latest.with_suffix(".damaged"))
         return checkpoint
 
-    def take(self, step: int, names: Iterable[str]) -> Checkpoint:
-        """A checkpoint of the parts `names`. Its tensors are the live ones."""
+    def require_finite(self) -> None:
+        """Raises FloatingPointError if a network has diverged."""
         for name in self._init_kwargs:
             network = self._parts[name]
             if isinstance(network, nn.Module) and not all(p.isfinite().all() for p in network.parameters()):
                 raise FloatingPointError(f"the weights of the {name} are not finite")
+
+    def take(self, step: int, names: Iterable[str]) -> Checkpoint:
+        """A checkpoint of the parts `names`. Its tensors are the live ones."""
+        self.require_finite()
         try:
             states = {name: self._parts[name].state_dict() for name in names}
         except OSError as error:
@@ -75,7 +93,16 @@ class Saver:
                 f"cannot write to {self._folder}: {error.strerror}. Earlier checkpoints are intact."
             ) from None
         pieces = [piece for name, part in self._bulky.items() if name in states for piece in part.stored_names()]
-        return Checkpoint(self._algorithm, self._config.values(), self._init_kwargs, step, states, pieces)
+        return Checkpoint(
+            algorithm=self._algorithm,
+            config=self._config.values(),
+            init_kwargs=self._init_kwargs,
+            step=step,
+            parts=states,
+            pieces=pieces,
+            script=dataclasses.asdict(self.script),
+            classes=self._classes,
+        )
 
     def write_latest(self, checkpoint: Checkpoint) -> None:
         """Keeps the one before it, and drops the pieces that neither needs."""
@@ -93,16 +120,34 @@ class Saver:
         agent = next(iter(self._init_kwargs))
         if agent not in checkpoint.init_kwargs:
             raise UsageError(f"--init-from: {path} holds a {checkpoint.algorithm} agent, which this script cannot use.")
-        for name, ours in self._init_kwargs.items():
-            theirs = checkpoint.init_kwargs.get(name, {})
-            pairs = {key: (theirs.get(key, "unset"), ours.get(key, "unset")) for key in ours | theirs}
-            differences = [f"{key} is {a} there, {b} here" for key, (a, b) in pairs.items() if a != b]
-            if not differences and checkpoint.algorithm == self._algorithm:
-                self._parts[name].load_state_dict(checkpoint.parts[name])
-            elif {**theirs, "streams": 0} == {**ours, "streams": 0}:  # any values in it are those of other rewards
-                fresh = {key: value for key, value in self._parts[name].state_dict().items() if "critic" in key}
-                self._parts[name].load_state_dict(checkpoint.parts[name] | fresh)
-            elif name == agent:
-                raise UsageError(f"--init-from: the {name} differs ({'; '.join(differences)}). Use the same settings.")
-            else:
+        for name in self._init_kwargs:
+            difference = self._load_network(checkpoint, name) if name in checkpoint.init_kwargs else "it has none"
+            if difference and name == agent:
+                raise UsageError(f"--init-from: the {name} differs ({difference}). Use the same settings.")
+            if difference:
                 note(f"--init-from: {path} has no {name} with these settings, so that starts afresh.")
+
+    def _load_network(self, checkpoint: Checkpoint, name: str) -> str:
+        """Loads the weights if they suit the network. If not, returns what differs.
+
+        A network may name the `value_kwargs` that only shape its value head. If those or the algorithm differ, the
+        saved values are those of other rewards, and its `load_without_values` takes the rest.
+        """
+        network: Any = self._parts[name]
+        ours = self._init_kwargs[name]
+        theirs = checkpoint.init_kwargs[name]
+        differing = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]  # an older one lacks some keys
+        blocking = [key for key in differing if key not in getattr(network, "value_kwargs", ())]
+        if blocking:
+            return "; ".join(f"{key} is {theirs[key]} there, {ours[key]} here" for key in blocking)
+        other_rewards = bool(differing) or checkpoint.algorithm != self._algorithm
+        before = checkpoints.copy_on_host(network.state_dict())
+        try:
+            if other_rewards and hasattr(network, "load_without_values"):
+                network.load_without_values(checkpoint.parts[name])
+            else:
+                network.load_state_dict(checkpoint.parts[name])
+        except RuntimeError:
+            network.load_state_dict(before)
+            return "its layers have other names or sizes there"
+        return ""

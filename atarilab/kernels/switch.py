@@ -1,0 +1,43 @@
+"""When a fast kernel may stand in for a module, and the switch that turns them all off."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+enabled = True
+
+
+@contextlib.contextmanager
+def fast_kernels(on: bool) -> Iterator[None]:
+    """Inside this block, the fast kernels are on or off."""
+    global enabled
+    before = enabled
+    enabled = on
+    try:
+        yield
+    finally:
+        enabled = before
+
+
+def is_exactly(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether calling `module` runs the `forward` of one of `kinds` and nothing else: no subclass, and no hook."""
+    if type(module) not in kinds or "forward" in vars(module):
+        return False
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_eager() -> bool:
+    """False under torch.compile, torch.jit.trace and torch.func, which cannot follow NumPy or a custom backward."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())

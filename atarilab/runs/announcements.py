@@ -1,0 +1,82 @@
+"""What a run says about its networks as it starts: the fast kernels in use, unread pixels, and a hopeless speed."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from atarilab.errors import note, say
+from atarilab.kernels import convolutions, dense, switch
+from atarilab.learning.encoders import ImageEncoder
+from atarilab.learning.rollout import Rollout
+from atarilab.logs import progress
+
+_WEEK = 7 * 86_400
+_TIMED_ENVS = 32
+
+
+class Budgeted(Protocol):
+    """A run."""
+
+    @property
+    def steps_left(self) -> int: ...
+
+
+def _image_encoders(network: nn.Module) -> list[ImageEncoder]:
+    return [module for module in network.modules() if isinstance(module, ImageEncoder)]
+
+
+def kernels(networks: Mapping[str, nn.Module]) -> str:
+    """Which fast kernels are on, and how much of each network they take over."""
+    if not switch.enabled:
+        return "plain torch (--no-fast-kernels)"
+    on_cpu = {name: net for name, net in networks.items() if all(weight.is_cpu for weight in net.parameters())}
+    shares = []
+    for name, network in on_cpu.items():
+        for encoder in _image_encoders(network)[:1]:
+            fast = len(convolutions.known_prefix(encoder.layers)[0])
+            every = sum(isinstance(module, nn.Conv2d) for module in encoder.modules())
+            if fast:
+                shares.append(f"{fast} of {every} in the {name}")
+    used = [f"fast convolutions ({', '.join(shares)})"] if shares else []
+    if any(isinstance(module, dense.Linear) for network in on_cpu.values() for module in network.modules()):
+        used.append("oneDNN dense layers" if dense.use_onednn else "transposed dense layers")
+    return f"{' and '.join(used)}; --no-fast-kernels turns them off" if used else "plain torch"
+
+
+def note_unread_pixels(networks: Mapping[str, nn.Module], can_pad: bool) -> None:
+    """Names each network that is blind to the edge of its frames, or pads them so as not to be."""
+    for name, network in networks.items():
+        for encoder in _image_encoders(network)[:1]:
+            _, height, width = encoder.shape
+            rows, columns = encoder.extent
+            if rows < height or columns < width:
+                fix = "--pad-frames on would show it all" if can_pad else "Another --frame-size would show it all"
+                note(f"the {name} reads only the top left {rows}x{columns} of its {height}x{width} frames. {fix}.")
+            elif encoder.padding:
+                note(f"the {name} pads its {height}x{width} frames to {rows}x{columns}, so that it reads every pixel.")
+
+
+@torch.no_grad()
+def warn_if_slow(
+    run: Budgeted, policy: Callable[[Tensor, Tensor, Tensor], object], rollout: Rollout, epochs: int
+) -> None:
+    """Times one pass of a PPO policy, and says so if the run would take this CPU a week or more."""
+    if rollout.device.type != "cpu" or rollout.ranks.rank:
+        return
+    like = rollout.obs.all[:1, :_TIMED_ENVS]
+    obs = torch.randint(255, like.shape, generator=torch.Generator()).to(like.dtype)
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        policy(obs, rollout.first_state[:_TIMED_ENVS], rollout.starts[:1, :_TIMED_ENVS])
+        seconds.append((time.perf_counter() - start) / obs.shape[1])
+    passes_per_step = 2 + 3.5 * epochs  # from profiles
+    duration = run.steps_left / rollout.ranks.world_size * min(seconds) * passes_per_step
+    if duration >= _WEEK:
+        say(
+            f"Note        this run would take weeks on this CPU (roughly {progress.format_duration(duration)}). "
+            "For a first run without a GPU, use --config laptop."
+        )

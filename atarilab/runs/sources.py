@@ -1,0 +1,169 @@
+"""Which code makes a run: its script, the files that define its networks, and what is not yet committed."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import atarilab
+from atarilab import launcher
+from atarilab.errors import UsageError, note
+from atarilab.storage import files
+
+CODE = "code"
+"""In a run folder. It holds from-step-N/ for each version of the code that has trained the run."""
+_DIFF = "uncommitted.diff"
+_PACKAGE = Path(atarilab.__file__).resolve().parent
+_STOCK = {"models.py", *(f"{command.replace('-', '_')}.py" for command in launcher.COMMANDS)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A Python file, as a run records it. Two are equal if they are the same script, whatever was edited or moved."""
+
+    name: str
+    stock: bool
+    """It is one of atarilab's own files, in its own place."""
+    path: str = dataclasses.field(default="", compare=False)
+    digest: str = dataclasses.field(default="", compare=False)
+
+    @classmethod
+    def of(cls, file: Path) -> "Source":
+        file = file.resolve()
+        stock = file.parent == launcher.scripts_folder() and file.name in _STOCK
+        return cls(file.name, stock, str(file), _digest(file))
+
+    @classmethod
+    def trainer(cls, algorithm: str) -> "Source":
+        """atarilab's script for `algorithm`, which a run that names no script is taken to be from."""
+        return cls(f"train_{algorithm}.py", stock=True)
+
+    @property
+    def label(self) -> str:
+        """Its name, after its folder's if atarilab has a file of that name too."""
+        if self.stock or self.name not in _STOCK:
+            return self.name
+        return f"{Path(self.path).parent.name}/{self.name}"
+
+    @property
+    def command(self) -> str:
+        """What a user types to run it."""
+        return launcher.spell_file(launcher.scripts_folder() / self.name if self.stock else Path(self.path))
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def file_of(cls: type) -> Path | None:
+    """The file that defines `cls`. None for a class of the package, or one typed into a notebook."""
+    name = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if not name or not Path(name).is_file():
+        return None
+    file = Path(name).resolve()
+    in_package = file.is_relative_to(_PACKAGE) and file.parent != launcher.scripts_folder()
+    return None if in_package else file
+
+
+def script_of(config_class: type, algorithm: str) -> Source:
+    """A run's script is the file that defines its config."""
+    file = file_of(config_class)
+    return Source.of(file) if file else Source.trainer(algorithm)
+
+
+def describe_class(cls: type) -> dict[str, Any]:
+    """What `find_class` needs, as plain values."""
+    file = None if "." in cls.__module__ else file_of(cls)  # a package's module is found by its name
+    source = dataclasses.asdict(Source.of(file)) if file else None
+    return {"name": cls.__qualname__, "module": cls.__module__, "source": source}
+
+
+def load(source: Source, checkpoint_file: Path | None) -> ModuleType:
+    """Imports a user's file: the copy in the run folder, which is what trained the checkpoint, or else the original."""
+    places = [Path(source.path), Path(source.name)]
+    if checkpoint_file:
+        copies = (checkpoint_file.parent.parent / CODE).glob("*/*.py")
+        places += [checkpoint_file.with_name(source.name), *(copy for copy in copies if copy.name == source.name)]
+    found = [place for place in places if place.is_file()]
+    if not found:
+        raise UsageError(
+            f"this checkpoint needs {source.name}, which was at {source.path}. Put it beside the checkpoint."
+        )
+    unchanged = [place for place in found if _digest(place) == source.digest]
+    if not unchanged:
+        note(f"{found[0]} has changed since it trained this checkpoint.")
+    home = str(Path(source.path).parent)
+    if home not in sys.path:
+        sys.path.append(home)  # for the files that were beside it
+    return launcher.import_file((unchanged or found)[0])
+
+
+def find_class(described: dict[str, Any], checkpoint_file: Path | None) -> Any:
+    """The class that `describe_class` described. This runs the code that defines it."""
+    try:
+        if described["source"]:
+            module = load(Source(**described["source"]), checkpoint_file)
+        else:
+            module = importlib.import_module(described["module"])
+        return functools.reduce(getattr, described["name"].split("."), module)
+    except (ImportError, AttributeError):
+        raise UsageError(
+            f"{described['module']} has no class {described['name']}. Define a network at the top level of a file."
+        ) from None
+
+
+@functools.cache
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    """None outside a repository. It is asked once, as the code that a process has loaded does not change."""
+    try:
+        return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def git_commit(folder: Path = _PACKAGE.parent) -> str | None:
+    """The commit that `folder` is checked out at, with "-dirty" if there are uncommitted changes."""
+    if folder == _PACKAGE.parent and not (folder / ".git").exists():  # installed, perhaps inside a user's repository
+        return None
+    described = _git(folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+    return described.decode().strip() if described else None
+
+
+def _uncommitted(folders: Iterable[Path]) -> bytes:
+    """For each repository, a line that names its commit, then the changes to its Python and TOML files."""
+    sections = {}
+    for folder in folders:
+        commit = git_commit(folder)
+        if commit:
+            changes = _git(folder, "diff", "--no-color", "--no-ext-diff", "HEAD", "--", ":/*.py", ":/*.toml")
+            sections[commit] = f"# on commit {commit}\n".encode() + (changes or b"")
+    return b"".join(sections.values())
+
+
+def keep(run_dir: Path, step: int, own_files: Iterable[Path]) -> None:
+    """Copies the code into the run folder, unless it is what trained the run so far. A change is said."""
+    own_files = list(own_files)
+    code = {file.name: file.read_bytes() for file in own_files}
+    diff = _uncommitted([_PACKAGE.parent, *(file.parent for file in own_files if not Source.of(file).stock)])
+    if diff:
+        code[_DIFF] = diff
+    versions = {int(found.name.rpartition("-")[2]): found for found in (run_dir / CODE).glob("from-step-*[0-9]")}
+    earlier = [version for first_step, version in sorted(versions.items()) if first_step <= step]
+    before = {file.name: file.read_bytes() for file in earlier[-1].iterdir() if file.is_file()} if earlier else {}
+    if before == code:
+        return
+    changed = [name for name in code if name != _DIFF and before.get(name) != code[name]]
+    folder = run_dir / CODE / f"from-step-{step}"
+    if before and step:
+        note(f"{' and '.join(changed) or 'the code'} changed since this run stopped. The new version is in {folder}.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _DIFF).unlink(missing_ok=True)
+    for name, contents in code.items():
+        with files.replacing(folder / name) as file:
+            file.write(contents)
