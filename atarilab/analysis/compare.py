@@ -20,7 +20,7 @@ from atarilab.config import flags
 from atarilab.config.settings import PositiveCount, Settings
 from atarilab.errors import UsageError, exit_status
 from atarilab.logs import reading, sheets
-from atarilab.runs import folder
+from atarilab.runs import folder, sources
 from atarilab.storage import files
 
 ALL_GAMES = "all games"
@@ -87,6 +87,9 @@ def lines(runs: Sequence[records.Record], options: Options) -> Iterator[Line]:
     """Each group on each game and, where all groups share two or more of the 57 games, across those."""
     groups: dict[str, dict[str, list[curves.Curve]]] = {}
     for label, members in curves.group(runs).items():
+        changed = sources.changed_between(run.path for run in members)
+        if changed:
+            _warn(f"the runs of {label} were trained by several versions of {' and '.join(changed)}: see their code/.")
         for run in members:
             curve = curves.curve(run, axis=options.x, evaluation=options.scores == "evaluation", window=options.window)
             if curve:

@@ -8,13 +8,13 @@ import numpy as np
 
 from atarilab.analysis import intervals, references
 from atarilab.analysis.records import Record
+from atarilab.runs import sources
 from atarilab.runs.config import EvaluationConfig, privileges
 
 _GRID_POINTS = 100
 _RESAMPLES = 2000
 _MOST_SETTINGS_IN_A_LABEL = 3
 _SPEED_ONLY = ("fast_kernels",)
-_OFF_WHEN_ABSENT = ("pad_frames",)  # older run folders lack them
 
 
 class Curve(NamedTuple):
@@ -39,27 +39,40 @@ def _settings(run: Record, adjustable: Set[str]) -> dict[str, Any]:
     if run.config.get("lr_decay") or run.config.get("prioritised") or run.follows_route:
         ignored.discard("total_steps")  # a schedule ends there
     settings = {name: value for name, value in run.config.items() if name not in ignored}
-    for name in _OFF_WHEN_ABSENT:
-        settings[name] = settings.get(name) or "off"
+    if settings.get("pad_frames", "auto") == "auto":  # which came to one or the other, and to off in older runs
+        settings["pad_frames"] = "on" if run.description.get("pads_frames") else "off"
     return settings
 
 
+def _methods(runs: Sequence[Record]) -> list[str]:
+    """A name for each run's method. Scripts of one name are told apart if both their places and contents differ."""
+    known: dict[str, list[sources.Source]] = collections.defaultdict(list)
+    twins = []
+    for run in runs:
+        twin = next((other for other in known[run.method] if not run.script.is_namesake_of(other)), run.script)
+        if twin is run.script:
+            known[run.method].append(twin)
+        twins.append(twin)
+    return [twin.path if len(known[run.method]) > 1 else run.method for run, twin in zip(runs, twins, strict=True)]
+
+
 def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
-    """Runs that differ only in game and seed, under a label that names how the groups of their trainer differ."""
-    # A setting that only some of a trainer's runs know to be adjustable is so in the older ones too.
+    """Runs that differ only in game and seed, under a label that names their method and how its groups differ."""
+    methods = _methods(runs)
+    # A setting that only some of a method's runs know to be adjustable is so in the older ones too.
     adjustable: dict[str, set[str]] = collections.defaultdict(lambda: set(EvaluationConfig.adjustable()))
-    for run in runs:
-        adjustable[run.algorithm].update(run.description.get("adjustable", ()))
-    groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
-    for run in runs:
-        settings = _settings(run, adjustable[run.algorithm])
-        groups[run.algorithm, repr(sorted(settings.items()))].append(run)
+    for method, run in zip(methods, runs, strict=True):
+        adjustable[method].update(run.description.get("adjustable", ()))
+    groups: dict[tuple[str, str, str], list[Record]] = collections.defaultdict(list)
+    for method, run in zip(methods, runs, strict=True):
+        settings = _settings(run, adjustable[method])
+        groups[method, run.algorithm, repr(sorted(settings.items()))].append(run)
     labelled: dict[str, list[Record]] = {}
-    for (algorithm, _), members in groups.items():
-        ours = _settings(members[0], adjustable[algorithm])
-        peers = [_settings(other[0], adjustable[algorithm]) for key, other in groups.items() if key[0] == algorithm]
+    for (method, _, _), members in groups.items():
+        ours = _settings(members[0], adjustable[method])
+        peers = [_settings(other[0], adjustable[method]) for key, other in groups.items() if key[0] == method]
         differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
-        label = " ".join([algorithm, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
+        label = " ".join([method, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
         used = privileges(members[0].config)
         if used:
             label += f" ({used})"

@@ -88,6 +88,7 @@ class Record:
         self.path = path
         self.description = folder.description(path)
         self.algorithm: str = self.description["algorithm"]
+        self.script = folder.script_of(self.description)
         self.config = _read_config(path / "config.toml")
         self.env = str(self.config.get("env"))
         self.is_atari = games.atari_game(self.env) is not None
@@ -104,6 +105,11 @@ class Record:
     def points(self) -> list[dict[str, Any]]:
         """Every object of metrics.jsonl. For a long run, `series` takes far less memory."""
         return reading.read_points(self.path / reading.METRICS)
+
+    @property
+    def method(self) -> str:
+        """The algorithm, or the script if that is the user's own."""
+        return self.algorithm if self.script.stock else self.script.label
 
     @property
     def missing_logs(self) -> list[str]:
@@ -131,7 +137,7 @@ class Record:
     @property
     def follows_route(self) -> bool:
         """Whether it searches first, and then learns what it found without exploring."""
-        return self.algorithm == "route"
+        return "search_steps" in self.config
 
     def window(self, usual: int = SCORE_WINDOW) -> int:
         """The games in a running mean. A route run's are all evaluations, and each of those stands alone."""

@@ -62,7 +62,7 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 
 def _summary(run: Record) -> str:
-    facts = [f"{run.algorithm} on {run.env}", f"{run.step:,} of {run.config['total_steps']:,} steps"]
+    facts = [f"{run.method} on {run.env}", f"{run.step:,} of {run.config['total_steps']:,} steps"]
     facts += [progress.format_duration(run.seconds), f"games finished: {len(run.games.scores):,}"]
     if len(run.games.scores):
         facts.append(f"mean score {run.games.running_mean(run.window())[-1]:,.1f}, best {run.games.scores.max():,.10g}")

@@ -22,6 +22,8 @@ class _Changed(machinery.SourceFileLoader):
 
 class _Finder(abc.MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> machinery.ModuleSpec | None:
+        if name in names.PACKAGES:
+            return machinery.ModuleSpec(name, loader=None, is_package=True)
         if name in names.MODULES:
             return machinery.ModuleSpec(name, _Moved())
         if not (name.startswith("atarilab.") and name in names.CHANGED):

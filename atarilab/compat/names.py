@@ -1,4 +1,7 @@
-"""The names of release 0.1.0 that have changed, and what each is now. All keys but those of MODULES are today's."""
+"""The names of release 0.1.0 that have changed, and what each is now. From GLOBALS on, the modules are today's."""
+
+PACKAGES = {"atarilab.worlds"}
+"""These held modules only."""
 
 MODULES = {
     **{
@@ -25,7 +28,6 @@ MODULES = {
     "atarilab.runs.signals": "atarilab.system.signals",
     "atarilab.runs.store": "atarilab.storage.store",
     "atarilab.runs.team": "atarilab.learning.workers",
-    "atarilab.worlds": "atarilab.environments",
     "atarilab.worlds.pool": "atarilab.environments.vector",
     "atarilab.worlds.processes": "atarilab.system.processes",
 }

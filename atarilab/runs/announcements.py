@@ -46,6 +46,11 @@ def kernels(networks: Mapping[str, nn.Module]) -> str:
     return f"{' and '.join(used)}; --no-fast-kernels turns them off" if used else "plain torch"
 
 
+def pads_frames(networks: Mapping[str, nn.Module]) -> bool:
+    """Whether any encoder adds rows or columns to its frames."""
+    return any(encoder.padding for network in networks.values() for encoder in _image_encoders(network))
+
+
 def note_unread_pixels(networks: Mapping[str, nn.Module], can_pad: bool) -> None:
     """Names each network that is blind to the edge of its frames, or pads them so as not to be."""
     for name, network in networks.items():

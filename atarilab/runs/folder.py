@@ -164,7 +164,7 @@ def _make_new(algorithm: str, config: config_files.RunConfig) -> Path:
             path = RUNS / f"{name}-{next(attempts)}"
 
 
-def _describe(algorithm: str, config: config_files.RunConfig, device_name: str) -> dict[str, Any]:
+def _describe(algorithm: str, config: config_files.RunConfig, device_name: str, pads_frames: bool) -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "ale-py", "numpy")}
     return {
         "format_version": FORMAT_VERSION,
@@ -174,6 +174,7 @@ def _describe(algorithm: str, config: config_files.RunConfig, device_name: str) 
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "versions": {"atarilab": atarilab.__version__, "python": platform.python_version(), **versions},
         "adjustable": config.adjustable(),
+        "pads_frames": pads_frames,
         "git_commit": sources.git_commit(),
         "hardware": {"platform": platform.platform(), "cores": machine.cores(), "device": device_name},
     }
@@ -186,7 +187,9 @@ def save_config(path: Path, config: config_files.RunConfig) -> None:
 
 
 @contextlib.contextmanager
-def claim(path: Path | None, algorithm: str, config: config_files.RunConfig, device_name: str) -> Iterator[Path]:
+def claim(
+    path: Path | None, algorithm: str, config: config_files.RunConfig, device_name: str, pads_frames: bool = False
+) -> Iterator[Path]:
     """Makes or reopens a run folder (a new one under `runs/` for None), and holds it for this process alone."""
     try:
         str(path).encode()
@@ -205,7 +208,8 @@ def claim(path: Path | None, algorithm: str, config: config_files.RunConfig, dev
     try:
         if not holds_run(path):
             with files.replacing(path / "run.json") as file:
-                file.write(json.dumps(_describe(algorithm, config, device_name), indent=2).encode() + b"\n")
+                described = _describe(algorithm, config, device_name, pads_frames)
+                file.write(json.dumps(described, indent=2).encode() + b"\n")
             save_config(path, config)
         yield path
     finally:

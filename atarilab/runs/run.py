@@ -86,9 +86,9 @@ class Run:
         for name in self.init_kwargs:  # one that cannot be saved is refused before a folder is made
             self.parts[name].state_dict()
         with contextlib.ExitStack() as stack:
-            self.dir = stack.enter_context(
-                folder.claim(self._requested_dir, self.algorithm, self.config, self._device_name)
-            )
+            pads_frames = announcements.pads_frames(self._networks)
+            claim = folder.claim(self._requested_dir, self.algorithm, self.config, self._device_name, pads_frames)
+            self.dir = stack.enter_context(claim)
             resumed = self._saver.open(self.dir)
             self.step = resumed.step if resumed else 0
             folder.save_config(self.dir, self.config)
@@ -173,6 +173,11 @@ class Run:
         return self._all_ranks_active if self.ranks.world_size > 1 else self._wants_to_go_on
 
     @property
+    def _networks(self) -> dict[str, nn.Module]:
+        candidates = {name: self.parts[name] for name in self.init_kwargs}
+        return {name: part for name, part in candidates.items() if isinstance(part, nn.Module)}
+
+    @property
     def _wants_to_go_on(self) -> bool:
         return not (self.finished or self.told_to_stop or time.monotonic() >= self.deadline)
 
@@ -180,17 +185,15 @@ class Run:
         """Says what is about to run."""
         if self.finished:
             return
-        candidates = {name: self.parts[name] for name in self.init_kwargs}
-        networks = {name: part for name, part in candidates.items() if isinstance(part, nn.Module)}
         lines = {
             "Protocol": protocol,
             "Device": self._device_name,
-            "Kernels": announcements.kernels(networks),
+            "Kernels": announcements.kernels(self._networks),
             "Memory": memory,
             "Training": privileges(self.config.values()),
         }
         say("\n".join(f"{title:<12}{text}" for title, text in lines.items() if text))
-        announcements.note_unread_pixels(networks, can_pad=hasattr(self.config, "pad_frames"))
+        announcements.note_unread_pixels(self._networks, can_pad=hasattr(self.config, "pad_frames"))
 
     def phase(self, label: str, total: int, left: int) -> Iterator[int]:
         """Counts out the last `left` of `total` steps of every environment that come before training.

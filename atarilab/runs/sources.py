@@ -1,9 +1,11 @@
 """Which code makes a run: its script, the files that define its networks, and what is not yet committed."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
 import importlib
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -43,6 +45,11 @@ class Source:
     def trainer(cls, algorithm: str) -> "Source":
         """atarilab's script for `algorithm`, which a run that names no script is taken to be from."""
         return cls(f"train_{algorithm}.py", stock=True)
+
+    def is_namesake_of(self, other: "Source") -> bool:
+        """Whether two of a user's scripts share a name and nothing else: neither was edited or moved into the other."""
+        comparable = not self.stock and self.path and other.path
+        return bool(comparable) and self.path != other.path and self.digest != other.digest
 
     @property
     def label(self) -> str:
@@ -146,6 +153,22 @@ def _uncommitted(folders: Iterable[Path]) -> bytes:
     return b"".join(sections.values())
 
 
+def _versions(run_dir: Path) -> dict[int, Path]:
+    """The folders of a run's code, by the step from which each trained it, earliest first."""
+    matches = (re.fullmatch(r"from-step-(\d+)", folder.name) for folder in (run_dir / CODE).glob("*"))
+    return dict(sorted((int(match[1]), run_dir / CODE / match[0]) for match in matches if match))
+
+
+def changed_between(run_dirs: Iterable[Path]) -> list[str]:
+    """The Python files of which these runs have kept more than one version."""
+    digests = collections.defaultdict(set)
+    for run_dir in run_dirs:
+        for folder in _versions(run_dir).values():
+            for file in folder.glob("*.py"):
+                digests[file.name].add(_digest(file))
+    return sorted(name for name, found in digests.items() if len(found) > 1)
+
+
 def keep(run_dir: Path, step: int, own_files: Iterable[Path]) -> None:
     """Copies the code into the run folder, unless it is what trained the run so far. A change is said."""
     own_files = list(own_files)
@@ -153,8 +176,7 @@ def keep(run_dir: Path, step: int, own_files: Iterable[Path]) -> None:
     diff = _uncommitted([_PACKAGE.parent, *(file.parent for file in own_files if not Source.of(file).stock)])
     if diff:
         code[_DIFF] = diff
-    versions = {int(found.name.rpartition("-")[2]): found for found in (run_dir / CODE).glob("from-step-*[0-9]")}
-    earlier = [version for first_step, version in sorted(versions.items()) if first_step <= step]
+    earlier = [version for first_step, version in _versions(run_dir).items() if first_step <= step]
     before = {file.name: file.read_bytes() for file in earlier[-1].iterdir() if file.is_file()} if earlier else {}
     if before == code:
         return
