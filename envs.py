@@ -15,6 +15,7 @@ from ale_py import roms
 
 from atarilab.config.settings import Count, Fraction, Range, Settings
 from atarilab.environments import adapter, games, rooms, scores, shrinking
+from atarilab.errors import UsageError
 from atarilab.opencv import cv2
 
 FRAMES_PER_SECOND = 60
@@ -40,6 +41,10 @@ class EnvConfig(Settings):
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 4500
     """A game is cut off after this many steps. 0 means never."""
+    mode: Count = dataclasses.field(default=0, kw_only=True)
+    """The Atari game's variation, by ale-py's number. 0 is the game's default."""
+    difficulty: Count = dataclasses.field(default=0, kw_only=True)
+    """The console's difficulty switches, by ale-py's number. 0 is the game's default."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +85,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self.ale.setFloat("repeat_action_probability", 0.0)
         self.ale.setInt("random_seed", 0)
         self.ale.loadROM(str(roms.get_rom_path(game)))
+        self._choose_variation()
         self._power_on = self.ale.cloneState(include_rng=True)
         self._actions = [action.value for action in self.ale.getMinimalActionSet()]
         self._tracker = rooms.Tracker(game, self.ale)
@@ -216,6 +222,17 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self._length = state["length"]
         self._tracker.load_state_dict(state["rooms"])
 
+    def _choose_variation(self) -> None:
+        for name, choice, valid, choose in [
+            ("mode", self.config.mode, self.ale.getAvailableModes(), self.ale.setMode),
+            ("difficulty", self.config.difficulty, self.ale.getAvailableDifficulties(), self.ale.setDifficulty),
+        ]:
+            if not choice:
+                continue
+            if choice not in valid:
+                raise UsageError(f"{self._game} has no --{name} {choice}. It has {', '.join(map(str, valid))}.")
+            choose(choice)  # it takes effect at the next reset
+
     def _begin_game(self) -> None:
         self._held = ale_py.Action.NOOP.value
         self._lives = self.ale.lives()
@@ -235,6 +252,8 @@ def make_env(
     game = games.atari_game(env_id)
     if game:
         return AtariEnv(game, config, render_mode)
+    if config.mode or config.difficulty:
+        raise UsageError(f"--mode and --difficulty are for Atari games, and {env_id} is not known as one. Drop them.")
     return adapter.AdaptedEnv(env_id, config.max_episode_steps, config.frame_size, render_mode)
 
 
@@ -265,7 +284,8 @@ def describe(env_id: str, config: EnvConfig) -> str:
         return f"{env_id}: not Atari, so its own rules, {cap}"
     size = config.frame_size
     life_loss = "terminal" if config.life_loss_terminal else "not terminal"
+    variation = f"mode {config.mode}, difficulty {config.difficulty}, " if config.mode or config.difficulty else ""
     return (
-        f"{env_id}: sticky {config.sticky_prob:g}, no-ops {config.noop_max}, {config.frame_skip} frames a step, "
-        f"{config.frame_stack}x{size}x{size}, life loss {life_loss}, {cap}"
+        f"{env_id}: {variation}sticky {config.sticky_prob:g}, no-ops {config.noop_max}, "
+        f"{config.frame_skip} frames a step, {config.frame_stack}x{size}x{size}, life loss {life_loss}, {cap}"
     )

@@ -23,6 +23,7 @@ def trajectory(env, steps=60, seed=3):
     return seen
 
 
+@pytest.mark.slow
 def test_every_spelling_is_one_game_under_one_protocol():
     spellings = ["MontezumaRevengeNoFrameskip-v4", "ALE/MontezumaRevenge-v5", "montezuma_revenge"]
     assert {games.atari_game(name) for name in [*spellings, "MontezumaRevenge-v0", "MONTEZUMA-REVENGE"]} == {
@@ -59,6 +60,7 @@ class Spy:
         return getattr(self._ale, name)
 
 
+@pytest.mark.slow
 def test_stickiness_is_drawn_on_every_frame():
     env = envs.make_env("freeway")
     assert env.ale.getFloat("repeat_action_probability") == 0
@@ -91,6 +93,7 @@ def test_a_lost_life_ends_the_episode_and_not_the_game():
     assert info["game"] == games.Game(points, length, False)
 
 
+@pytest.mark.slow
 def test_frames_equal_gymnasiums_pixel_for_pixel():
     raw = gymnasium.make("ALE/Seaquest-v5", frameskip=1, repeat_action_probability=0.0)
     theirs, ours = gymnasium.wrappers.AtariPreprocessing(raw, noop_max=0), envs.make_env("seaquest", PLAIN)
@@ -141,6 +144,7 @@ def test_rooms_follow_the_player():
     assert envs.make_env("montezuma_revenge").reset(seed=0)[1]["room"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["montezuma_revenge", "qbert", "toys:Dots-v0"])
 def test_a_restored_environment_never_diverges(name, tmp_path):
     config = envs.EnvConfig(sticky_prob=0.6, noop_max=5, life_loss_terminal=True, max_episode_steps=70)
@@ -233,7 +237,7 @@ def test_every_game_that_rolls_over_is_a_game():
 )
 def test_a_setting_that_would_hang_is_refused_with_its_limit(protocol, name, limit):
     assert getattr(protocol(**{name: limit}), name) == limit
-    with pytest.raises(UsageError, match=f"at most {limit}"):
+    with pytest.raises(UsageError, match=f"at most {limit:,}"):
         protocol(**{name: limit + 1})
 
 
@@ -241,3 +245,34 @@ def test_a_setting_that_would_hang_is_refused_with_its_limit(protocol, name, lim
 def test_a_ram_id_is_refused_as_one(name):
     with pytest.raises(UsageError, match=r"RAM observations.*--env ms_pacman"):
         envs.make_env(name)
+
+
+@pytest.mark.slow
+def test_a_mode_and_a_difficulty_are_those_of_ale_py_and_outlast_a_reset_and_a_restore():
+    raw = gymnasium.make("ALE/Freeway-v5", frameskip=4, repeat_action_probability=0.0, mode=3, difficulty=1)
+    raw.reset(seed=0)
+    config = envs.EnvConfig(sticky_prob=0, mode=3, difficulty=1)
+    ours, copy = envs.make_env("freeway", config), envs.make_env("freeway", config)
+    assert trajectory(ours) != trajectory(envs.make_env("freeway", PLAIN))
+    ours.reset(seed=0)
+    copy.load_state_dict(ours.state_dict())
+    for env in (raw, ours, copy):
+        for _ in range(100):
+            env.step(1)
+    assert raw.unwrapped.ale.getRAM().tolist() == ours.ale.getRAM().tolist() == copy.ale.getRAM().tolist()
+    copy.reset()
+    assert (copy.ale.cloneState().getCurrentMode(), copy.ale.cloneState().getDifficulty()) == (3, 1)
+    assert "mode 3, difficulty 1" in envs.describe("freeway", config)
+
+
+@pytest.mark.parametrize(
+    ("name", "variation", "words"),
+    [
+        ("breakout", {"mode": 1}, "no --mode 1. It has 0, 4, 8"),
+        ("freeway", {"difficulty": 2**40}, "It has 0, 1."),
+        ("CartPole-v1", {"mode": 1}, "for Atari games"),
+    ],
+)
+def test_an_invalid_variation_is_refused_with_the_valid_ones(name, variation, words):
+    with pytest.raises(UsageError, match=words):
+        envs.make_env(name, envs.EnvConfig(**variation))

@@ -29,11 +29,26 @@ def _unknown(env_id: str) -> UsageError:
     return UsageError(f"unknown environment {env_id!r}.{hint} For your own, use --env module:Id.")
 
 
-def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+def _allow_own_module(env_id: str) -> None:
     if ":" in env_id and not all(part.isidentifier() for part in env_id.partition(":")[0].split(".")):
         raise UsageError(f"--env {env_id}: before the colon, give a module's name, such as my_game, not a path.")
     if ":" in env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # where a user's own module is
+
+
+def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec | None:
+    """The registration that `module:Id` names. None if there is none, of which making it tells the cause."""
+    _allow_own_module(env_id)
+    module, _, name = env_id.partition(":")
+    try:
+        importlib.import_module(module)
+    except (ImportError, gymnasium.error.Error):
+        return None
+    return gymnasium.registry.get(name)
+
+
+def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+    _allow_own_module(env_id)
     if env_id.startswith(("MiniGrid-", "BabyAI-")):
         if importlib.util.find_spec("minigrid") is None:
             raise UsageError(f"--env {env_id} needs MiniGrid: pip install minigrid")
