@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atarilab.analysis import intervals, references
-from atarilab.analysis.records import Record
+from atarilab.analysis.records import VARIATION, Record
 from atarilab.runs import sources
 from atarilab.runs.config import EvaluationConfig, privileges
 
@@ -41,6 +41,8 @@ def _settings(run: Record, adjustable: Set[str]) -> dict[str, Any]:
     settings = {name: value for name, value in run.config.items() if name not in ignored}
     if settings.get("pad_frames", "auto") == "auto":  # which came to one or the other, and to off in older runs
         settings["pad_frames"] = "on" if run.description.get("pads_frames") else "off"
+    for name in VARIATION:
+        settings[name] = settings.get(name, 0)
     return settings
 
 

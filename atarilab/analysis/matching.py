@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atarilab.analysis import reference_curves
-from atarilab.analysis.records import Record
+from atarilab.analysis.records import VARIATION, Record
 from atarilab.analysis.reference_curves import Reference, Spread
 from atarilab.errors import UsageError
 from atarilab.logs.progress import format_count
@@ -95,7 +95,7 @@ def algorithm_name(trainer: str, config: Mapping[str, Any]) -> str:
 def differences(reference: Reference, config: Mapping[str, Any], share_cut_off: float) -> list[str]:
     """The ways in which a run's protocol differs that move scores. `share_cut_off` of its games met the step cap."""
     theirs = reference.protocol
-    found = []
+    found = [f"{name} is {config[name]} here and the default there" for name in VARIATION if config.get(name)]
     for column, setting in (("sticky", "sticky_prob"), ("frame_skip", "frame_skip")):
         if column in theirs and theirs[column] != config[setting]:
             found.append(f"{setting} is {config[setting]:g} here and {theirs[column]:g} there")

@@ -19,6 +19,8 @@ from atarilab.storage import files
 
 PROTOCOL = ("sticky_prob", "noop_max", "frame_skip", "life_loss_terminal", "max_episode_steps")
 """The settings that change what a score means."""
+VARIATION = ("mode", "difficulty")
+"""So do these. They are 0 for the game's default, and absent from older run folders."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +134,8 @@ class Record:
             return f"its own rules, {limit}"
         actions = f"sticky {config['sticky_prob']:g}, no-ops {config['noop_max']}, {config['frame_skip']} frames a step"
         lives = "life loss terminal" if config["life_loss_terminal"] else "life loss not terminal"
-        return f"{actions}, {lives}, {limit}"
+        variation = [f"{name} {config[name]}" for name in VARIATION if config.get(name)]
+        return ", ".join([*variation, actions, lives, limit])
 
     @property
     def follows_route(self) -> bool:
