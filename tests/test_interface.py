@@ -12,9 +12,11 @@ from gymnasium import spaces
 import envs
 import train_a3c
 import train_rnd
+from atarilab.analysis import curves, records
 from atarilab.environments import conversion
 from atarilab.environments.vector import VectorEnv
 from atarilab.errors import UsageError
+from atarilab.runs import command_line
 from support import refusal, scores
 
 OBS = np.zeros(2, np.float32)
@@ -68,6 +70,7 @@ def test_any_single_number_is_a_reward(reward):
     assert repr(first_step(written(step=step))[1:4]) == "(2.0, False, False)"
 
 
+@pytest.mark.slow
 def test_a_reward_computed_from_the_action_trains():
     name = written(step=lambda self, action: (OBS, -(action**2), False, False, {}))
     sizes = {"num_envs": 1, "rollout_steps": 4, "total_steps": 4, "epochs": 1, "minibatches": 1, "bonus": "none"}
@@ -128,3 +131,48 @@ def test_an_image_of_any_type_spans_the_bytes(low, high, dtype):
     image = np.full((16, 16), low, dtype)
     image[0, 0] = high
     assert set(conversion.Observer("", spaces.Box(low, high, (16, 16), dtype), 84)(image).flat) == {0, 255}
+
+
+REGISTRATIONS = """
+import gymnasium
+
+for name, options in {"Rush": {"mode": 3}, "Ram": {"obs_type": "ram"}, "Full": {"full_action_space": True}}.items():
+    gymnasium.register(f"{name}-v0", "ale_py.env:AtariEnv", kwargs={"game": "freeway", **options})
+"""
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    Path("my_atari.py").write_text(REGISTRATIONS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    return lambda *argv: command_line.parse_trainer(train_rnd.Config, "rnd", train_rnd.PRESETS, argv, "")[0]
+
+
+@pytest.mark.slow
+def test_a_users_registration_of_an_atari_game_is_that_game(parse, capsys):
+    assert parse("--env", "my_atari:Rush-v0") == parse("--env", "freeway", "--mode", "3")
+    assert "played as --env freeway --mode 3" in capsys.readouterr().err
+    assert parse("--env", "my_atari:Rush-v0", "--mode", "5").mode == 5
+    for name in ("my_atari:Ram-v0", "my_atari:Full-v0", "my_atari:Other-v0", "no_such_module:Rush-v0"):
+        assert parse("--env", name).env == name
+    assert envs.make_env("my_atari:Ram-v0").reset(seed=0)[0].shape == (128,)
+
+
+@pytest.mark.slow
+def test_variations_are_kept_apart_and_a_run_on_a_registrations_own_rules_keeps_them(parse):
+    sizes = {"num_envs": 1, "rollout_steps": 4, "total_steps": 4, "epochs": 1, "minibatches": 1, "bonus": "none"}
+    sizes |= {"threads": 1, "env_processes": 1, "device": "cpu", "encoder": "tiny", "heads": "linear"}
+    cases = {
+        "default": {"env": "freeway"},
+        "mode": {"env": "freeway", "mode": 3},
+        "own": {"env": "my_atari:Rush-v0"},
+    }
+    for name, settings in cases.items():
+        train_rnd.train(train_rnd.Config(**sizes, **settings), Path(name))
+    assert parse("--resume", "own", "--allow-import").env == "my_atari:Rush-v0"
+    default, mode = records.Record(Path("default")), records.Record(Path("mode"))
+    assert mode.protocol == f"mode 3, {default.protocol}"
+    assert [len(runs) for runs in curves.group([default, mode]).values()] == [1, 1]
+    older = records.Record(Path("default"))
+    del older.config["mode"], older.config["difficulty"]
+    assert len(curves.group([default, older])) == 1

@@ -1,13 +1,14 @@
 """From a trainer's command line to its config and run folder."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from atarilab.config import flags, presets
-from atarilab.environments import games
-from atarilab.errors import UsageError
+from atarilab.environments import games, registrations
+from atarilab.errors import UsageError, note
 from atarilab.runs import checkpoints, folder, sources
 from atarilab.runs import config as config_files
 from atarilab.storage import files
@@ -81,6 +82,23 @@ def _refuse_imports(values: dict[str, Any], arguments: Sequence[str], run_dir: P
             raise UsageError(f"{run_dir} runs code: its {name} is {values[name]!r}. If you trust it: --allow-import.")
 
 
+def with_atari_registration(config: C, run_dir: Path | None) -> C:
+    """If `env` is a user's registration of an Atari game, `config` with that game, mode and difficulty."""
+    found = registrations.atari_settings(config.env) if hasattr(config, "mode") else {}
+    if not found:
+        return config
+    earlier: dict[str, Any] = {}
+    if run_dir and folder.holds_run(run_dir):
+        earlier = presets.read_toml(run_dir / "config.toml")
+    elif config.init_from:
+        earlier = checkpoints.locate(files.expand(config.init_from))[0].config
+    if earlier.get("env") == config.env:  # those weights know it as an environment with its own rules
+        return config
+    chosen = {name: value for name, value in found.items() if name == "env" or not getattr(config, name)}
+    note(f"{config.env} is an Atari game, so it is played as {' '.join(f'--{k} {v}' for k, v in chosen.items())}.")
+    return dataclasses.replace(config, **chosen)
+
+
 def parse_trainer(
     cls: type[C],
     algorithm: str,
@@ -109,6 +127,7 @@ def parse_trainer(
     config = flags.parse(cls.draft(values), rest, help_text)
     if inherit and config.init_from and chosen.resume is None:
         config = flags.parse(cls.draft(_with_source(values, config.init_from, run_dir, inherit)), rest, None)
+    config = with_atari_registration(config, run_dir)
     if run_dir is not None:  # now, rather than after the emulators have started
         folder.check(run_dir, algorithm, folder.with_former_settings(config, run_dir))
     return config, run_dir

@@ -9,7 +9,7 @@ from atarilab.config import presets, settings
 from atarilab.errors import UsageError
 from atarilab.exploration import catalogue
 from atarilab.exploration.settings import BonusConfig
-from atarilab.runs import checkpoints, folder
+from atarilab.runs import checkpoints, command_line, folder
 from atarilab.runs.config import RunConfig
 from atarilab.storage import files
 from atarilab.sweeps import trainers
@@ -35,6 +35,7 @@ def faults(jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
     for job in jobs:
         try:
             config = trainers.config_class(job.command).from_values(job.settings)
+            config = command_line.with_atari_registration(config, job.file(""))
             try_env(config.env, envs.EnvConfig.subset_of(config.values()))
             if isinstance(config, BonusConfig) and config.bonus != "none":
                 find_bonus(config.bonus)
@@ -49,8 +50,8 @@ def faults(jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
 
 
 def _require_same_run(job: Job, config: RunConfig) -> None:
-    saved = type(config).from_values(presets.read_toml(job.file("") / "config.toml"))
-    changed = config.conflicts(saved)
+    saved = type(config).from_saved(presets.read_toml(job.file("") / "config.toml"))
+    changed = folder.with_former_settings(config, job.file("")).conflicts(saved)
     if config.init_from:  # the checkpoint has set some, which the sweep's file does not show
         changed = [name for name in changed if name in ("seed", "init_from")]
     if changed:
