@@ -129,6 +129,7 @@ def test_the_gaussian_equals_torchs():
     torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(1))
 
 
+@pytest.mark.slow
 def test_ppo_learns_continuous_actions_resumes_exactly_and_can_be_watched(capsys):
     task = {
         "env": "toys:Aim-v0",
@@ -148,6 +149,7 @@ def test_ppo_learns_continuous_actions_resumes_exactly_and_can_be_watched(capsys
     assert "Game 1" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a3c_learns_continuous_actions():
     task = {
         "env": "toys:Aim-v0",

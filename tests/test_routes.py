@@ -49,6 +49,7 @@ def at(x, y=0, points=0, scene=b"a"):
     return cell_features.CellFeatures(points, 0, scene, x, y, None)
 
 
+@pytest.mark.slow
 def test_the_player_is_found_on_the_screen_where_ram_says_it_is():
     walker, random, offsets = new_scout(), np.random.default_rng(1), []
     for _ in range(12):
@@ -114,6 +115,7 @@ def test_only_leaving_by_one_side_and_coming_in_by_the_other_changes_the_column(
     assert columns == [0, 0, 0, 1, 1, 1, 1, 1, 2, 1]
 
 
+@pytest.mark.slow
 def test_the_columns_of_cells_are_the_rooms_of_pitfall_which_look_alike():
     game = envs.make_env("pitfall")
     game.reset(seed=0)
@@ -146,7 +148,7 @@ def test_random_actions_repeat_as_often_as_asked():
     assert set(actions) == set(range(18))
 
 
-def test_a_trip_ends_at_a_lost_life_and_keeps_nothing_from_the_fall():
+def test_a_trajectory_ends_at_a_lost_life_and_keeps_nothing_from_the_fall():
     walker = new_scout(ram=True)
     (trajectory,) = walker.travel([scout.Plan(walker.start, 0, OFF_THE_LEDGE)], 1)
     assert walker.game.ale.lives() == 5
@@ -154,6 +156,7 @@ def test_a_trip_ends_at_a_lost_life_and_keeps_nothing_from_the_fall():
     assert all(find.steps < trajectory.steps - scout.SURVIVAL for find in trajectory.finds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ram", [False, True])
 def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram):
     walker = new_scout(ram)
@@ -173,7 +176,7 @@ def test_every_cell_s_path_leads_to_its_state_and_is_no_longer_than_the_cap(ram)
         assert (walker.game.ale.getRAM() == ram_after_replay).all()
 
 
-def test_half_of_the_trips_start_at_an_obstacle_and_some_wait_first():
+def test_half_of_the_trajectories_start_at_an_obstacle_and_some_wait_first():
     archive, random = Archive(RouteConfig(), 18, b"start", 4500), np.random.default_rng(0)
     (plan,) = archive.plan(1, random)
     corridors = [(b"a", range(0, 160, 8)), (b"b", range(152, 71, -8))]  # something stops the player in the second
@@ -213,6 +216,7 @@ def test_progress_never_falls_and_needs_the_same_points_and_scene():
     assert line.advance(3, at(0, points=100)) == line.end == 60
 
 
+@pytest.mark.slow
 def test_shortening_cuts_the_dithering_and_keeps_the_end():
     walker = new_scout()
     steps = course.replay(walker, DITHERING)
@@ -254,6 +258,7 @@ def test_following_the_route_pays_once_for_each_waypoint():
     assert env.report()[0] == [Outcome(0, end, False)]
 
 
+@pytest.mark.slow
 def test_an_attempt_fails_when_patience_runs_out_and_is_cut_at_its_limit():
     env, _ = practising(patience=7)
     assert attempt(env, itertools.repeat(NOOP)) == ([0] * 7, True)
@@ -289,7 +294,7 @@ def test_an_unfinished_shortening_ends_at_its_last_points_unless_that_loses_most
     assert (shortener.points, len(shortener.best())) == expected
 
 
-def test_shortening_outlasts_a_freeze_that_is_longer_than_its_trips():
+def test_shortening_outlasts_a_freeze_that_is_longer_than_its_trajectories():
     route = [at(5 * min(i, 10) + 5 * max(i - 160, 0), points=100 * (i == 169)) for i in range(170)]
     steps = [course.Step(features, bytes([i]), np.zeros(1)) for i, features in enumerate(route)]
     shortener, random = Shortener(RouteConfig(), 18, bytes(170), steps), np.random.default_rng(0)
@@ -325,6 +330,7 @@ def test_practice_counts_the_screens_crossed_and_pays_only_on_the_route_s_own(mo
         assert [env.step(NOOP)[1] for _ in walk] == paid
 
 
+@pytest.mark.slow
 def test_a_restore_is_the_same_in_a_game_that_has_not_been_played():
     game, actions = envs.make_env("qbert"), paths.random_actions(np.random.default_rng(0), 250, 6, 0.85)
     game.reset(seed=0)

@@ -24,6 +24,7 @@ def play(vector_env, steps, seed=0):
     return seen
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**40), st.integers(1, 5))
 def test_no_two_environments_share_a_seed(seed, gap):
     seeds = [
@@ -33,6 +34,7 @@ def test_no_two_environments_share_a_seed(seed, gap):
     assert env_seeds(seed, 64) + env_seeds(seed, 64, first=64) == env_seeds(seed, 128)
 
 
+@pytest.mark.slow
 def test_results_and_saved_state_do_not_depend_on_the_processes():
     factory = envs.factory("breakout", envs.EnvConfig(max_episode_steps=25, noop_max=10))
     with (
@@ -66,6 +68,7 @@ def test_no_step_joins_two_episodes(num_envs):
             before = steps.obs.copy()
 
 
+@pytest.mark.slow
 def test_a_failing_or_killed_worker_is_reported_with_its_cause():
     with VectorEnv(envs.factory("toys:Broken-v0", envs.EnvConfig()), 2, 2, overlap=True) as vector_env:
         vector_env.reset(env_seeds(0, 2))
