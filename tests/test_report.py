@@ -109,6 +109,7 @@ def test_a_young_montezuma_run_is_too_early_to_judge_and_later_stuck_and_its_pag
     assert "<b>&run" not in page
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
     assert EventAccumulator(str(run)).Reload().Tags()["images"] == ["maps/pyramid"]
+    capsys.readouterr()  # the trainer's own notes
     assert "must end in .html" in refusal(report.main, [run, "--out", run / "config.toml"], capsys)
     assert "not a run folder" in refusal(report.main, ["nowhere"], capsys)
 
