@@ -25,6 +25,7 @@ from atarilab.runs.run import Run
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 STARTED = []
+PRESETS = [path for name in ("a3c", "dqn", "rnd", "route") for path in sorted(ROOT.glob(f"configs/{name}/*.toml"))]
 OTHER_BONUSES = [
     f.name for f in dataclasses.fields(BonusConfig) if f.name.startswith(("nov", "hash", "blo", "cell", "dora"))
 ]

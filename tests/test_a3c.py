@@ -129,6 +129,7 @@ def test_the_network_has_the_papers_size():
 
 
 CHANGES = [
+    ({"encoder": "der"}, {"pad_frames": "off"}),
     ({}, {"env": "toys:Counter-v0", "seed": 2, "envs_per_worker": 2, "t_max": 3, "clip_rewards": "off", "lr": 0.01}),
     ({}, {"policy": "lstm", "encoder": "nature", "whiten_obs": True, "gamma": 0.5, "gae_lambda": 0.5}),
     ({}, {"entropy_weight": 1, "value_weight": 1, "optimiser": "adam", "lr_decay": False, "rmsprop_eps": 1e-3}),

@@ -172,7 +172,19 @@ SOFT = {"munchausen": True}
 CHANGES = [
     ({}, {"env": "toys:Counter-v0", "seed": 2, "num_envs": 1, "clip_rewards": "off", "gamma": 0.5, "head": "qr"}),
     ({}, {"double": False, "dueling": False, "noisy": False, "n_step": 1, "prioritised": False, "munchausen": True}),
-    ({}, {"encoder": "nature", "hidden": 8, "sigma0": 0.1, "atoms": 11, "v_min": -5, "v_max": 5, "lr": 1e-3}),
+    (
+        {},
+        {
+            "pad_frames": "off",
+            "encoder": "nature",
+            "hidden": 8,
+            "sigma0": 0.1,
+            "atoms": 11,
+            "v_min": -5,
+            "v_max": 5,
+            "lr": 1e-3,
+        },
+    ),
     ({}, {"replay_size": 32, "learning_starts": 20, "steps_per_update": 2, "target_steps": 4, "batch_size": 5}),
     ({}, {"priority_alpha": 1, "priority_beta": 0, "priority_beta_end": 0, "optimiser": "rmsprop"}),
     ({}, {"optimiser_eps": 1e-2, "max_grad_norm": 0.01, "epsilon_schedule": "linear", "shared_hidden": True}),

@@ -9,10 +9,13 @@ from torch.nn import functional as F
 
 import envs
 import models
+import train_a3c
+import train_rnd
 from atarilab.errors import UsageError
-from atarilab.exploration import catalogue
 from atarilab.kernels import dense, patches
-from atarilab.learning import encoders, normalisers
+from atarilab.learning import normalisers
+from atarilab.runs import checkpoints
+from support import latest
 
 
 def plain(encoder, images, obs_normaliser):
@@ -21,8 +24,8 @@ def plain(encoder, images, obs_normaliser):
         copies = images.shape[1] // len(obs_normaliser.mean)
         mean, var = obs_normaliser.mean.repeat(copies, 1, 1), obs_normaliser.var.repeat(copies, 1, 1)
         x = ((images - mean) / var.sqrt()).clamp(-obs_normaliser.clip, obs_normaliser.clip)
-    for conv in encoder.convs:
-        x = F.leaky_relu(F.conv2d(x, conv.weight.double(), conv.bias.double(), conv.stride), encoder.slope)
+    for conv, activation in zip(encoder.layers[::2], encoder.layers[1::2], strict=True):
+        x = activation(F.conv2d(x, conv.weight.double(), conv.bias.double(), conv.stride))
     return x.permute(0, 2, 3, 1).flatten(1)
 
 
@@ -49,9 +52,9 @@ def test_real_frames(montezuma, name, channels, whiten, share, onednn, monkeypat
     images, obs_normaliser = montezuma[:, -channels:], normalisers.ObsNormaliser((1, 84, 84), 5) if whiten else None
     if obs_normaliser:
         obs_normaliser.observe(montezuma[:20])
-    encoder = encoders.build(name, images.shape[1:], slope=0.2 if channels == 1 else 0)
+    encoder = models.make_encoder(name, images.shape[1:], slope=0.2 if channels == 1 else 0)
     encoder.share_patches = share
-    assert patches.convolve(images, encoder.convs, torch.relu, obs_normaliser)[1] >= 2  # the fast path is taken
+    assert patches.convolve(images, encoder.layers[::2], torch.relu, obs_normaliser)[1] >= 2  # the fast path is taken
     assert_equals_plain(encoder, images, obs_normaliser)
 
 
@@ -62,14 +65,16 @@ def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     images = np.repeat(random.integers(256, size=(1, channels, height, width), dtype=np.uint8), 17, 0)
     for _ in range(changes):
         images[tuple(random.integers(images.shape))] ^= 255
-    assert_equals_plain(encoders.build("small", images.shape[1:], slope=0.9), torch.tensor(images))
+    assert_equals_plain(
+        models.make_encoder("small", images.shape[1:], slope=0.9, pad_frames="off"), torch.tensor(images)
+    )
 
 
 def test_small_frames_get_the_tiny_encoder_with_a_note_and_smaller_ones_are_refused(capsys):
-    assert encoders.build("rnd", (1, 24, 24)).num_features == 400
+    assert models.make_encoder("rnd", (1, 23, 23)).num_features == 400
     assert "tiny" in capsys.readouterr().err
     with pytest.raises(UsageError, match="--frame-size"):
-        encoders.build("rnd", (4, 6, 6))
+        models.make_encoder("rnd", (4, 6, 6))
 
 
 def test_the_networks_have_the_sizes_of_the_papers_code():
@@ -77,5 +82,16 @@ def test_the_networks_have_the_sizes_of_the_papers_code():
         return sum(weight.numel() for weight in network.parameters())
 
     cnn, gru = (models.PpoPolicy((4, 84, 84), 18, "rnd", recurrent, "residual", 2) for recurrent in (False, True))
-    rnd = catalogue.build((1, 84, 84), 18, False, {"bonus": "rnd"})
+    rnd = models.make_bonus(frame_shape=(1, 84, 84), num_actions=18, per_action=False, settings={"bonus": "rnd"})
     assert list(map(size, (cnn, gru, rnd.target, rnd.predictor))) == [1_223_156, 1_227_444, 1_677_984, 2_203_296]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [train_rnd, train_a3c])
+def test_the_policy_trainers_learn_with_impala(script):
+    sizes = {"num_envs": 2, "rollout_steps": 2, "minibatches": 1, "epochs": 1, "bonus": "none"}
+    own = sizes if script is train_rnd else {"workers": 1, "eval_steps": 0}
+    run = script.train(script.Config(env="toys:Dots-v0", encoder="impala", total_steps=8, threads=1, **own))
+    first = checkpoints.read(run / "checkpoints" / "previous.pt").parts["policy"]
+    unchanged = [key for key, value in latest(run).parts["policy"].items() if value.equal(first[key])]
+    assert unchanged == []  # spectral norm's vectors too, which A3C's workers must hand back

@@ -5,6 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import evaluate
+import train_a3c
+import train_dqn
 import train_rnd
 from atarilab.config import settings
 from atarilab.runs import command_line
@@ -57,6 +60,14 @@ def test_flags_win_over_a_config_in_any_order():
         (f"--device cuda:{torch.cuda.device_count()}", "--device auto"),
         ("--env toys:Dots-v0 --rollout-steps 1B", "Lower --num-envs"),
         ("--resume", "no rnd run"),
+        ("--lr", "--lr needs a value"),
+        ("--seed --shuffle", "--seed needs a value"),
+        ("--shuffle=yes", "takes no value"),
+        ("--shuffle yes", "Switches take no value"),
+        ("--num_envs=x", "--num-envs: 'x'"),
+        ("--encoder natur", "nature, rnd, small, der, tiny, impala"),
+        ("--bonus-encoder huge", "--bonus-encoder"),
+        ("--bonus-features 1e9", "at most 65,536"),
     ],
 )
 def test_bad_input_is_named_before_a_run_folder_is_made(argv, words, capsys):
@@ -64,3 +75,21 @@ def test_bad_input_is_named_before_a_run_folder_is_made(argv, words, capsys):
     Path("broken.toml").write_text("env = pong")
     assert words in refusal(train_rnd.main, [*argv.split(), "--max-minutes", "1e-9"], capsys)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("main", "argv", "words"),
+    [
+        (train_dqn.main, "--eval-games 1e9", "--eval-games must be at least 1 and at most 100,000"),
+        (train_a3c.main, "--eval-games 1e9", "at most 100,000"),
+        (evaluate.main, "--episodes 1e9", "at most 100,000"),
+        (train_dqn.main, "--config smoke --batch-size 1e7", "Lower --batch-size."),
+        (train_dqn.main, "--atoms 1e9", "--atoms"),
+        (train_dqn.main, "--quantiles 1e9", "--quantiles"),
+        (train_dqn.main, "--bootstrap-heads 1e9", "--bootstrap-heads"),
+        (train_dqn.main, "--steps-per-update 1e-9", "at least 0.0001"),
+        (train_a3c.main, "--warmup-steps 1e9", "--warmup-steps"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused_by_its_own_name(main, argv, words, capsys):
+    assert words in refusal(main, argv.split(), capsys)

@@ -4,30 +4,47 @@ import ast
 import importlib
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 
 import evaluate
 from atarilab import launcher
+from atarilab.compat import names
 from atarilab.config import presets
 from atarilab.errors import UsageError
 from atarilab.runs import checkpoints
-from support import ROOT, refusal
+from support import PRESETS, ROOT, has_logged, refusal, start_script, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-TOP_LEVEL = {path.stem for path in ROOT.glob("*.py")}
-SCRIPTS = TOP_LEVEL - {"envs", "models", "utils"}
+SCRIPTS = {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()}
+SHARED = ["utils", "envs", "models"]
+TOP_LEVEL = {*SCRIPTS, *SHARED}
+"""The project's own. A user's scripts may lie beside them."""
+LAYERS = [
+    *("errors", "opencv", "launcher", "storage", "system", "config", "environments", "kernels", "learning"),
+    *("exploration", "routes", "logs", "runs", "playing", "analysis", "sweeps"),
+]
 
 
 def imports(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return {name.split(".")[0] for name in names + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]}
+    """Every module that a file names in an import, at any depth, and for `from a import b` also a.b."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return names
+
+
+def layers_imported_by(path):
+    return {name.split(".")[1] for name in imports(path) if name.startswith("atarilab.")} & {*LAYERS, "compat"}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +66,7 @@ def test_the_wheel_and_the_launcher_know_every_script():
     assert carried == {
         name: f"atarilab/scripts/{name}" for name in ["configs", "pretrained", *(f"{stem}.py" for stem in TOP_LEVEL)]
     }
-    assert {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()} == SCRIPTS
+    assert [name for name in carried if not (ROOT / name).exists()] == []
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("pretrained/*.pt")), ids=lambda path: path.stem)
@@ -84,16 +101,49 @@ def test_every_link_in_the_docs_leads_somewhere():
 
 
 def test_imports_point_one_way():
-    assert [path for path in (ROOT / "atarilab").rglob("*.py") if imports(path) & TOP_LEVEL] == []
-    assert [path for path in ROOT.glob("*.py") if imports(path) & SCRIPTS] == []
+    """Scripts, then models, envs and utils, then the package's layers from the highest down."""
+    package = ROOT / "atarilab"
+    assert {path.stem for path in package.iterdir() if path.name[0] not in "_."} == {*LAYERS, "compat"}
+    for path in package.rglob("*.py"):
+        assert not imports(path) & TOP_LEVEL, path
+        assert not imports(path) & names.MODULES.keys(), path
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        if layer in LAYERS:
+            assert not layers_imported_by(path) & set(LAYERS[LAYERS.index(layer) + 1 :]), path
+    for name in TOP_LEVEL:
+        assert not imports(ROOT / f"{name}.py") & (SCRIPTS if name in SCRIPTS else TOP_LEVEL), name
+    assert not layers_imported_by(ROOT / "models.py") & {"analysis", "sweeps"}
+    assert layers_imported_by(ROOT / "envs.py") <= set(LAYERS[: LAYERS.index("environments") + 1])
 
 
-def test_an_emulator_worker_never_loads_torch():
-    code = "import sys, envs, atarilab.environments.shard; print('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "False\n"
+def test_a_trainer_never_mentions_a_rank():
+    for name in SCRIPTS:
+        words = {node.id if isinstance(node, ast.Name) else node.attr for node in names_in(ROOT / f"{name}.py")}
+        assert not words & {"rank", "ranks", "world_size", "memory", "maze_maps"}, name
 
 
-@pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*/*.toml")), ids=lambda p: f"{p.parent.name}-{p.stem}")
+def names_in(path):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Name | ast.Attribute)]
+
+
+def has_torch(pid):
+    return any("libtorch" in mapping.path for mapping in psutil.Process(pid).memory_maps())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the libraries that a process has mapped")
+@pytest.mark.parametrize("script", ["train_rnd.py", "train_route.py"])
+def test_an_emulator_worker_never_loads_torch(script):
+    """In a real run, where a spawned process would import the script again, after its workers have played."""
+    arguments = ["--config", "smoke", "--env-processes", "2", "--total-steps", "1M", "--run-dir", "run"]
+    trainer = start_script(script, *arguments)
+    wait_until(lambda: has_logged("run"))
+    workers = [child for child in psutil.Process(trainer.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+    assert has_torch(trainer.pid)
+    assert [has_torch(worker.pid) for worker in workers] == [False]
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_a_preset_is_valid_and_holds_only_differences(preset):
     config_class = importlib.import_module(f"train_{preset.parent.name}").Config
     values = presets.read_toml(preset)

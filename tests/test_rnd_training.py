@@ -112,7 +112,8 @@ def test_every_hyperparameter_changes_what_is_learned():
     def learned(folder, **change):
         return latest(train(folder, **BASE | change)).parts["policy"]
 
-    assert CHANGES.keys() == hyperparameters(train_rnd.Config, envs.EnvConfig) - {"init_from", *OTHER_BONUSES}
+    assert not same(learned("padded", encoder="der"), learned("unpadded", encoder="der", pad_frames="off"))
+    assert {*CHANGES, "pad_frames"} == hyperparameters(train_rnd.Config, envs.EnvConfig) - {"init_from", *OTHER_BONUSES}
     base = learned("base")
     assert same(learned("again"), base)
     assert [name for name, value in CHANGES.items() if same(learned(name, **{name: value}), base)] == []

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 
+import evaluate
 import train_rnd
 from atarilab.errors import RunError, UsageError
 from atarilab.runs import checkpoints
@@ -66,6 +68,55 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_step_zero(capsys):
     with pytest.raises(SystemExit, match="2"):
         train("run", 320)
     assert len(points("run")) == 5
+
+
+def test_a_missing_latest_checkpoint_falls_back_loudly_and_the_later_games_are_kept(capsys):
+    train("run", 96)
+    games = Path("run/episodes.csv").read_text().splitlines()
+    Path("run/checkpoints/latest.pt").unlink()
+    train("run", 96, "--max-minutes", "1e-9")
+    assert "latest.pt is missing" in capsys.readouterr().err
+    assert len(Path("run/episodes.csv").read_text().splitlines()) == 1
+    kept = "".join(file.read_text() for file in Path("run").rglob("*episodes*") if file.is_file())
+    assert all(game in kept for game in games)
+
+
+def test_a_run_that_has_lost_checkpoints_is_not_told_to_train_first(capsys):
+    train("run", 96)
+    for name in ("latest.pt", "previous.pt"):
+        Path("run/checkpoints", name).unlink()
+    assert "Add --best" in refusal(evaluate.main, ["run"], capsys)
+    Path("run/checkpoints/best.pt").unlink()
+    assert "checkpoints are gone" in refusal(evaluate.main, ["run"], capsys)
+
+
+@pytest.mark.parametrize("left", ["", "# nothing\n", 'env = "CartPole-v1"\n'])
+def test_a_config_that_has_lost_its_settings_is_refused_and_left_as_it_is(left, capsys):
+    train("run", 32, "--env", "CartPole-v1")
+    Path("run/config.toml").write_text(left)
+    assert "config.toml" in refusal(train_rnd.main, ["--resume", "run", "--env-processes", "1"], capsys)
+    assert Path("run/config.toml").read_text() == left
+
+
+def test_the_first_command_mends_an_empty_config():
+    train("run", 32)
+    Path("run/config.toml").write_text("")
+    train("run", 64)
+    train_rnd.main(["--resume", "run", "--allow-import", "--total-steps", "96"])
+    assert [point["step"] for point in points("run")] == [32, 64, 96]
+
+
+@pytest.mark.parametrize("name", ["-x", "--resume", "a b'$(c)"])
+def test_the_resume_command_that_is_printed_works(name, capsys):
+    train_rnd.main([*TOY, f"--run-dir={name}", "--total-steps", "32", "--max-minutes", "1e-9"])
+    _, _, *arguments = shlex.split(capsys.readouterr().out.partition("Go on: ")[2])
+    train_rnd.main([*arguments, "--max-minutes", "0"])
+    assert latest(name).step == 32
+
+
+def test_a_folder_name_that_is_not_text_is_refused(capsys):
+    assert "not UTF-8" in refusal(train_rnd.main, [*TOY, "--run-dir", os.fsdecode(b"caf\xe9")], capsys)
+    assert list(Path().iterdir()) == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="signals a process group")

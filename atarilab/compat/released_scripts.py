@@ -119,7 +119,7 @@ def adapt_route(namespace: dict[str, Any]) -> None:
 
 
 def adapt_a3c(namespace: dict[str, Any]) -> None:
-    def evaluate(owner: Any, run: Run) -> bool:
-        return _evaluate(owner, run, as_episodes=False)
+    def evaluate(self: Any, run: Run) -> bool:
+        return _evaluate(self, run, as_episodes=False)
 
     namespace["Owner"].evaluate = evaluate
