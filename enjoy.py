@@ -36,7 +36,7 @@ class Options(Settings):
     best: bool = False
     """Play the run's best checkpoint, not its latest."""
     record: str = ""
-    """Write this .mp4, .webm or .gif file instead of opening a window."""
+    """Write this .mp4, .webm or .gif file instead of opening a window. An earlier one is kept under a new name."""
     games: Count = 0
     """Games to play. 0 means one for a recording, and no end in a window."""
     max_seconds: NonNegative = 0.0
@@ -116,9 +116,13 @@ def enjoy(options: Options) -> Path | None:
         if target is None:
             window.show(frames, fps)
             return None
-        written = video.write(target, frames, fps)
+        video.check(target)
+        spare = video.spare_name(target)
+        written = video.write(target, frames, fps, keep_old_as=spare)
         if written:
             print(f"Recorded {written / fps:.1f} seconds to {target}")
+        if spare.exists():
+            print(f"The earlier video of that name is now {spare}")
     return target
 
 

@@ -43,6 +43,16 @@ def test_a_checkpoint_alone_records_every_frame_at_sixty_a_second(trained):
     assert about["size"] == (panel.GAME_WIDTH + panel.PANEL_WIDTH, panel.HEIGHT)
 
 
+@pytest.mark.slow
+def test_recording_again_keeps_the_earlier_video_and_says_where(trained, capsys):
+    Path("film.mp4").write_text("second")
+    Path("film.1.mp4").write_text("first")
+    enjoy.main([str(trained), "--record", "film.mp4", "--no-panel", "--max-seconds", "0.05"])
+    assert "is now film.2.mp4" in capsys.readouterr().out
+    assert (Path("film.1.mp4").read_text(), Path("film.2.mp4").read_text()) == ("first", "second")
+    assert len(decoded("film.mp4")[1]) == 3
+
+
 def test_with_no_display_the_latest_run_is_recorded(trained, capsys):
     shutil.copytree(trained, "runs/mine")
     enjoy.main(["--no-panel", "--games", "2", "--speed", "2", "--max-seconds", "0.4"])

@@ -1,16 +1,18 @@
 """Grouping runs by their settings, and putting the curves of a group's seeds on one grid."""
 
 import collections
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from atarilab.analysis import intervals, references
-from atarilab.analysis.records import VARIATION, Record
+from atarilab.analysis.records import VARIATION, Record, running_mean
 from atarilab.runs import sources
 from atarilab.runs.config import EvaluationConfig, privileges
 
+ALL_GAMES = "all games"
+SCORE = "score"
 _GRID_POINTS = 100
 _RESAMPLES = 2000
 _MOST_SETTINGS_IN_A_LABEL = 3
@@ -18,11 +20,15 @@ _SPEED_ONLY = ("fast_kernels",)
 
 
 class Curve(NamedTuple):
-    """One run's score."""
+    """One run's score, or another metric."""
 
     run: Record
     x: np.ndarray
     y: np.ndarray
+
+    def at(self, x: Any) -> Any:
+        """Its latest value at `x`, which may be an array."""
+        return self.y[np.searchsorted(self.x, x, "right") - 1]
 
 
 class Band(NamedTuple):
@@ -31,6 +37,24 @@ class Band(NamedTuple):
     x: np.ndarray
     y: intervals.Interval
     runs: int
+
+
+class Line(NamedTuple):
+    """One group in one panel."""
+
+    panel: str
+    label: str
+    band: Band | None
+    seeds: list[Curve]
+
+    def x_per_step(self, axis: str) -> int:
+        """On an axis of steps or frames."""
+        return self.seeds[0].run.frames_per_step if axis == "frames" else 1
+
+
+def panels(lines: Iterable[Line]) -> list[str]:
+    """The games by name, and last the mean across them."""
+    return sorted({line.panel for line in lines}, key=lambda panel: (panel == ALL_GAMES, panel))
 
 
 def _settings(run: Record, adjustable: Set[str]) -> dict[str, Any]:
@@ -58,6 +82,26 @@ def _methods(runs: Sequence[Record]) -> list[str]:
     return [twin.path if len(known[run.method]) > 1 else run.method for run, twin in zip(runs, twins, strict=True)]
 
 
+def _differences(ours: Mapping[str, Any], peers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The settings that tell `ours` from its peers. One that another bonus lacks does not: the bonus does that."""
+
+    def differs(name: str, peer: Mapping[str, Any]) -> bool:
+        comparable = name in peer or peer.get("bonus") == ours.get("bonus")
+        return comparable and peer.get(name) != ours[name]
+
+    return {name: value for name, value in ours.items() if any(differs(name, peer) for peer in peers)}
+
+
+def _own_bonus(ours: Mapping[str, Any], peers: Sequence[Mapping[str, Any]]) -> str:
+    """A user's bonus goes by its class, with its file only if another has that name too. Empty for a built-in one."""
+    bonus = str(ours.get("bonus", ""))
+    file, _, name = bonus.rpartition(":")
+    if not file:
+        return ""
+    namesakes = {peer["bonus"] for peer in peers if str(peer.get("bonus")).endswith(f":{name}")}
+    return name if len(namesakes) == 1 else bonus
+
+
 def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
     """Runs that differ only in game and seed, under a label that names their method and how its groups differ."""
     methods = _methods(runs)
@@ -73,8 +117,12 @@ def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
     for (method, _, _), members in groups.items():
         ours = _settings(members[0], adjustable[method])
         peers = [_settings(other[0], adjustable[method]) for key, other in groups.items() if key[0] == method]
-        differing = [f"{name}={value}" for name, value in ours.items() if any(p.get(name) != value for p in peers)]
-        label = " ".join([method, *differing[:_MOST_SETTINGS_IN_A_LABEL]])
+        differences = _differences(ours, peers)
+        own_bonus = _own_bonus(ours, peers)
+        if own_bonus:
+            differences.pop("bonus", None)
+        differing = [f"{name}={value}" for name, value in differences.items()]
+        label = " ".join(filter(None, [method, own_bonus, *differing[:_MOST_SETTINGS_IN_A_LABEL]]))
         used = privileges(members[0].config)
         if used:
             label += f" ({used})"
@@ -89,23 +137,53 @@ def curve(run: Record, axis: str, evaluation: bool, window: int) -> Curve | None
     games = run.evaluations.by_evaluation() if evaluation else run.games
     if not len(games.scores):
         return None
-    # The last score holds to the run's end.
-    steps = np.append(games.steps, run.step)
-    seconds = np.append(games.seconds, run.seconds)
-    x = {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
     y = games.scores if evaluation else games.running_mean(run.window(window))
+    return _held_to_the_end(run, axis, steps=games.steps, seconds=games.seconds, y=y)
+
+
+def metric_curve(run: Record, axis: str, name: str, window: int = 1) -> Curve | None:
+    """The mean of a metric's last `window` log points. None if the run has not logged it."""
+    run.load_series([name, "seconds"])
+    steps, values = run.series(name)
+    finite = np.isfinite(values)
+    if not finite.any():
+        return None
+    seconds = np.interp(steps[finite], *run.series("seconds"))
+    return _held_to_the_end(run, axis, steps=steps[finite], seconds=seconds, y=running_mean(values[finite], window))
+
+
+def final_point(run: Record, axis: str) -> Curve | None:
+    """The mean score that evaluate.py found, at its checkpoint's step. None if it has not scored the run."""
+    result = run.final_score
+    if result is None:
+        return None
+    steps = np.array([float(result["step"])])
+    seconds = np.zeros(1)
+    if axis == "hours" and len(run.series("seconds")[0]):
+        seconds = np.interp(steps, *run.series("seconds"))
+    return Curve(run, _on_axis(run, axis, steps, seconds), np.array([float(result["mean"])]))
+
+
+def _on_axis(run: Record, axis: str, steps: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    return {"steps": steps, "frames": steps * run.frames_per_step, "hours": seconds / 3600}[axis]
+
+
+def _held_to_the_end(run: Record, axis: str, steps: np.ndarray, seconds: np.ndarray, y: np.ndarray) -> Curve:
+    x = _on_axis(run, axis, steps=np.append(steps, run.step), seconds=np.append(seconds, run.seconds))
     return Curve(run, np.maximum.accumulate(x), np.append(y, y[-1]))
 
 
 def _grid(curves: Sequence[Curve]) -> np.ndarray:
     first = max(c.x[0] for c in curves)
+    if all(len(c.x) == 1 for c in curves):  # final scores, whose checkpoints need not be of one step
+        return np.array([first])
     last = min(c.x[-1] for c in curves)
     return np.unique(np.linspace(first, last, _GRID_POINTS)) if first <= last else np.empty(0)
 
 
 def _values(curves: Sequence[Curve], grid: np.ndarray) -> np.ndarray:
     """[runs, grid] Each run's latest score at each point."""
-    return np.array([c.y[np.searchsorted(c.x, grid, "right") - 1] for c in curves])
+    return np.array([c.at(grid) for c in curves])
 
 
 def over_seeds(curves: Sequence[Curve]) -> Band | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from atarilab.config import presets
 from atarilab.config.settings import Count, Fraction, PositiveCount, Settings
 from atarilab.environments import games
 from atarilab.errors import UsageError
-from atarilab.logs import reading
+from atarilab.logs import final_scores, reading
 from atarilab.logs.scoreboard import SCORE_WINDOW
 from atarilab.runs import folder
 from atarilab.storage import files
@@ -21,6 +21,16 @@ PROTOCOL = ("sticky_prob", "noop_max", "frame_skip", "life_loss_terminal", "max_
 """The settings that change what a score means."""
 VARIATION = ("mode", "difficulty")
 """So do these. They are 0 for the game's default, and absent from older run folders."""
+
+
+def running_mean(values: np.ndarray, window: int) -> np.ndarray:
+    """At each of `values`, the mean of the last `window`."""
+    if window == 1:
+        return values
+    sums = np.concatenate([[0], values.cumsum()])
+    ends = np.arange(1, len(values) + 1)
+    starts = np.maximum(ends - window, 0)
+    return (sums[ends] - sums[starts]) / (ends - starts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +56,7 @@ class Games:
 
     def running_mean(self, window: int = SCORE_WINDOW) -> np.ndarray:
         """After each game, the mean of the last `window`."""
-        sums = np.concatenate([[0], self.scores.cumsum()])
-        ends = np.arange(1, len(self.scores) + 1)
-        starts = np.maximum(ends - window, 0)
-        return (sums[ends] - sums[starts]) / (ends - starts)
+        return running_mean(self.scores, window)
 
     def by_evaluation(self) -> "Games":
         """One row for each step, with its mean."""
@@ -81,6 +88,19 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: {error}") from None
 
 
+def _step_cap(config: Mapping[str, Any]) -> str:
+    cap = config["max_episode_steps"]
+    return f"cap {cap:,} steps" if cap else "no step cap"
+
+
+def atari_protocol(config: Mapping[str, Any]) -> str:
+    """The settings that change what an Atari score means, in words."""
+    actions = f"sticky {config['sticky_prob']:g}, no-ops {config['noop_max']}, {config['frame_skip']} frames a step"
+    lives = "life loss terminal" if config["life_loss_terminal"] else "life loss not terminal"
+    variation = [f"{name} {config[name]}" for name in VARIATION if config.get(name)]
+    return ", ".join([*variation, actions, lives, _step_cap(config)])
+
+
 class Record:
     """What a run has logged so far."""
 
@@ -102,11 +122,26 @@ class Record:
         if self.step > self.last_point["step"]:
             self.seconds = float(self.games.seconds[-1])
         self._series: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._metric_names: set[str] | None = None
 
     @functools.cached_property
     def points(self) -> list[dict[str, Any]]:
         """Every object of metrics.jsonl. For a long run, `series` takes far less memory."""
         return reading.read_points(self.path / reading.METRICS)
+
+    @functools.cached_property
+    def final_score(self) -> dict[str, Any] | None:
+        """The newest result that evaluate.py has kept in the folder."""
+        results = final_scores.read(self.path)
+        return results[-1] if results else None
+
+    @property
+    def metric_names(self) -> list[str]:
+        """All that metrics.jsonl has, but for the step and the clock."""
+        if self._metric_names is None:
+            self._read_series(set(), also=None)
+        assert self._metric_names is not None
+        return sorted(self._metric_names - {"step", "seconds"})
 
     @property
     def method(self) -> str:
@@ -127,15 +162,7 @@ class Record:
     @property
     def protocol(self) -> str:
         """In words."""
-        config = self.config
-        cap = config["max_episode_steps"]
-        limit = f"cap {cap:,} steps" if cap else "no step cap"
-        if not self.is_atari:
-            return f"its own rules, {limit}"
-        actions = f"sticky {config['sticky_prob']:g}, no-ops {config['noop_max']}, {config['frame_skip']} frames a step"
-        lives = "life loss terminal" if config["life_loss_terminal"] else "life loss not terminal"
-        variation = [f"{name} {config[name]}" for name in VARIATION if config.get(name)]
-        return ", ".join([*variation, actions, lives, limit])
+        return atari_protocol(self.config) if self.is_atari else f"its own rules, {_step_cap(self.config)}"
 
     @property
     def follows_route(self) -> bool:
@@ -151,13 +178,27 @@ class Record:
         """Outside Atari, a step is a frame."""
         return int(self.config["frame_skip"]) if self.is_atari else 1
 
-    def load_series(self, names: Iterable[str]) -> None:
-        """Reads in one pass over metrics.jsonl what `series` would read in one pass each."""
+    def load_series(self, names: Iterable[str], also: Callable[[str], bool] | None = None) -> None:
+        """Reads in one pass over metrics.jsonl what `series` would read in one pass each.
+
+        Any other metric is read too if `also` is true of its name.
+        """
         unread = set(names) - self._series.keys()
-        if not unread:
-            return
-        steps, columns = reading.read_series(self.path / reading.METRICS, unread)
-        for name in unread:
+        if also and self._metric_names is not None:
+            unread |= set(filter(also, self._metric_names)) - self._series.keys()
+        if unread or (also and self._metric_names is None):
+            self._read_series(unread, also)
+
+    def _read_series(self, names: set[str], also: Callable[[str], bool] | None) -> None:
+        others: set[str] = set()
+
+        def is_wanted(name: str) -> bool:
+            others.add(name)
+            return also is not None and also(name)
+
+        steps, columns = reading.read_series(self.path / reading.METRICS, names, is_wanted)
+        self._metric_names = others | columns.keys()
+        for name in names | columns.keys():
             values = columns.pop(name, np.empty(0))
             logged = np.flatnonzero(~np.isnan(values))
             self._series[name] = (steps, values) if len(logged) == len(steps) else (steps[logged], values[logged])

@@ -127,6 +127,9 @@ def page(
         charts = report_charts.diagnostics(run)
         if charts:
             parts += [_tag("h2", "Diagnostics"), _image(charts, "the logged metrics against steps")]
+        charts = report_charts.other_metrics(run)
+        if charts:
+            parts += [_tag("h2", "Other metrics"), _image(charts, "the script's and the bonus's own metrics")]
     parts.append(_table("Settings", ("Name", "Value"), run.config.items()))
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", name)}'
     return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n' + "\n".join(parts)
@@ -145,7 +148,7 @@ def report(options: Options) -> Path:
         raise UsageError(f"--out {out} must end in .html.")
     visit_map = VisitMap.read(path)
     match = matching.match([run], matching.candidates(options.reference))
-    run.load_series([*findings.SERIES, *report_charts.SERIES])
+    run.load_series([*findings.SERIES, *report_charts.SERIES], also=report_charts.is_other_metric)
     verdict, found = findings.diagnose(run, visit_map, options.patience, match.references)
     with files.writing_for_user(out), files.replacing(out) as file:
         file.write(page(run, visit_map, verdict, found, match).encode(errors="replace"))

@@ -3,7 +3,8 @@
 import io
 import itertools
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _DIAGNOSTICS = {
     # title: series, and whether the scale is logarithmic
     "Raw bonus": (("bonus/raw", "bonus/raw_max"), True),
     "Bonus as received": (("bonus/normalised", "bonus/normalised_max"), True),
+    "Predictor's loss": (("loss/predictor",), True),
     "Share of the advantage": (("advantage/share_ext", "advantage/share_int"), False),
     "Entropy (nats)": (("policy/entropy", "policy/action_entropy"), False),
     "Size of updates": (("policy/kl", "policy/clip_fraction"), False),
@@ -36,6 +38,18 @@ _DIAGNOSTICS = {
 }
 SERIES = tuple(name for names, _ in _DIAGNOSTICS.values() for name in names)
 """The metrics that are charted."""
+_LEFT_TO_TENSORBOARD = {
+    *("step", "seconds", "score/mean", "score/max", "score/length", "score/games", "eval/mean", "eval/min", "eval/max"),
+    *("loss/total", "loss/policy", "loss/value_ext", "loss/value_int", "loss/imitation", "bonus/game_reward"),
+    *("optimiser/lr", "optimiser/updates", "replay/priority", "replay/size", "replay/weight", "ranks/communication"),
+    *("practice/hardest", "practice/reward", "route/length", "route/swept", "search/cells"),
+}
+_LETTERS_IN_A_CHART = 40
+
+
+def is_other_metric(name: str) -> bool:
+    """Whether the report knows nothing of a metric, as with a user's own. Each of those gets a chart."""
+    return name not in SERIES and name not in _LEFT_TO_TENSORBOARD and not name.startswith("actions/")
 
 
 def _png(figure: Figure) -> bytes:
@@ -58,7 +72,6 @@ def _draw_run(axes: Any, run: Record, with_dots: bool) -> None:
 
 
 def _draw_published(axes: Any, run: Record) -> None:
-    axes.set_xscale("log")
     _draw_run(axes, run, with_dots=False)
     shown = []
     by_agent = itertools.groupby(sorted(references.published(run.env)), lambda point: point.agent)
@@ -77,50 +90,66 @@ def _draw_published(axes: Any, run: Record) -> None:
         shown.append(axes.axhline(score, color="0.4", linestyle=dashes, linewidth=1, label=f"{name} (no-op starts)"))
     axes.set_title("Beside published scores")
     axes.legend(handles=shown, loc="upper left", bbox_to_anchor=(1, 1))
+    if not np.isfinite(axes.xaxis.get_data_interval()).all():
+        axes.set_xlim(0, run.config["total_steps"])
+    plots.log_axis(axes, "x")
     plots.count_axis(axes, "steps")
 
 
 def scores(run: Record, bands: Sequence[Reference] = ()) -> bytes:
     """The run's scores over `bands` and, on a scale that reaches the papers' budgets, beside the published points."""
     has_published = references.published(run.env) or references.random_and_human(run.env)
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     own = figure.add_subplot(1, 2 if has_published else 1, 1)
     _draw_run(own, run, with_dots=True)
     for index, reference in enumerate(bands):
         plots.reference_band(own, reference, until_step=run.step, index=index)
     own.set(title="This run", ylabel="score")
-    own.legend(handles=own.get_lines())
     plots.count_axis(own, "steps")
+    own.locator_params(axis="x", nbins=6)
+    plots.legend_below(own, own.get_lines(), columns=1 if bands else 2)
     if has_published:
         _draw_published(figure.add_subplot(1, 2, 2), run)
+    return _png(figure)
+
+
+def _draw_series(axes: Any, run: Record, names: Sequence[str], logarithmic: bool) -> None:
+    for name in names:
+        steps, values = run.series(name)
+        steps, values = plots.thinned(steps, values)
+        axes.plot(steps, values, linewidth=1, marker="." if len(steps) < 20 else None, label=name)
+    if logarithmic:
+        plots.log_axis(axes, "y")
+    plots.count_axis(axes, "")
+    axes.locator_params(axis="x", nbins=5)
+
+
+def _small_charts(run: Record, charts: Mapping[str, tuple[Sequence[str], bool]]) -> bytes | None:
+    """For each title: the series, and whether the scale is logarithmic. Those that were not logged are left out."""
+    logged = {title: [name for name in names if len(run.series(name)[0])] for title, (names, _) in charts.items()}
+    logged = {title: names for title, names in logged.items() if names}
+    if not logged:
+        return None
+    rows = math.ceil(len(logged) / 3)
+    figure = Figure(figsize=(11, 2.7 * rows), layout="constrained")
+    for place, (title, names) in enumerate(logged.items(), 1):
+        axes = figure.add_subplot(rows, 3, place)
+        _draw_series(axes, run, names, logarithmic=charts[title][1])
+        if title == "Explained variance":
+            axes.set_ylim(np.clip(axes.dataLim.ymin, -1, 0) - 0.05, 1.05)
+        axes.set_title(textwrap.fill(title, _LETTERS_IN_A_CHART))
+        if names != [title]:
+            plots.legend_below(axes, axes.get_lines(), columns=2 if max(map(len, names)) <= 22 else 1)
     return _png(figure)
 
 
 def diagnostics(run: Record) -> bytes | None:
     """A small chart for each kind of metric that the run logs."""
     run.load_series(SERIES)
-    logged = {name for name in SERIES if len(run.series(name)[0])}
-    charts = {title: chart for title, chart in _DIAGNOSTICS.items() if logged & set(chart[0])}
-    if not charts:
-        return None
-    rows = math.ceil(len(charts) / 3)
-    figure = Figure(figsize=(11, 2.5 * rows), layout="constrained")
-    for place, (title, (names, logarithmic)) in enumerate(charts.items(), 1):
-        axes = figure.add_subplot(rows, 3, place)
-        least = math.inf
-        for name in names:
-            if name not in logged:
-                continue
-            steps, values = run.series(name)
-            steps, values = plots.thinned(steps, values)
-            least = min(least, values.min())
-            axes.plot(steps, values, linewidth=1, marker="." if len(steps) < 20 else None, label=name)
-        if logarithmic and least > 0:
-            axes.set_yscale("symlog", linthresh=least)
-            axes.yaxis.set_major_formatter("{x:g}")
-        if title == "Explained variance":
-            axes.set_ylim(np.clip(least, -1, 0) - 0.05, 1.05)
-        axes.set_title(title)
-        axes.legend(fontsize=8)
-        plots.count_axis(axes, "")
-    return _png(figure)
+    return _small_charts(run, _DIAGNOSTICS)
+
+
+def other_metrics(run: Record) -> bytes | None:
+    """A small chart for each metric that `diagnostics` does not know, such as those of a user's script or bonus."""
+    run.load_series([], also=is_other_metric)
+    return _small_charts(run, {name: ([name], True) for name in filter(is_other_metric, run.metric_names)})

@@ -5,7 +5,7 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,15 +110,22 @@ def read_points(path: Path) -> list[dict[str, Any]]:
     return sorted((point for _, point in _points_in_file(path)), key=lambda point: point["step"])
 
 
-def read_series(path: Path, names: Iterable[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The steps of metrics.jsonl in order, and those of `names` that it has, with NaN where a point lacks one."""
+def read_series(
+    path: Path, names: Iterable[str], also: Callable[[str], bool] = lambda name: False
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The steps of metrics.jsonl in order, and those of `names` that it has, with NaN where a point lacks one.
+
+    Any other metric is read too if `also` is true of its name.
+    """
     wanted = set(names)
+    seen: set[str] = set()
     steps = array.array("d")
     columns: dict[str, array.array[float]] = {}
     for _, point in _points_in_file(path):
-        for name in point.keys() & wanted:
-            columns[name] = array.array("d", [math.nan]) * len(steps)
-            wanted.remove(name)
+        for name in point.keys() - seen:
+            seen.add(name)
+            if name in wanted or also(name):
+                columns[name] = array.array("d", [math.nan]) * len(steps)
         for name, column in columns.items():
             value = point.get(name)
             column.append(value if isinstance(value, float | int) else math.nan)

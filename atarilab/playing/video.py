@@ -1,6 +1,7 @@
 """Writing frames to a video that browsers play, or to a GIF."""
 
 import contextlib
+import itertools
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -32,7 +33,13 @@ def check(path: Path) -> None:
         raise UsageError(f"cannot record to {path}: {error.strerror}. Give --record another path.") from None
 
 
-def write(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
+def spare_name(path: Path) -> Path:
+    """Where an earlier recording can go: for film.mp4, the first of film.1.mp4, film.2.mp4 and so on that is free."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def write(path: Path, frames: Iterable[np.ndarray], fps: float, keep_old_as: Path | None = None) -> int:
     """Encodes RGB frames of one even size, and returns their number. `path` is replaced only by a whole file."""
     check(path)
     kind = path.suffix.lower()
@@ -58,6 +65,8 @@ def write(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
         if kind == ".gif" and count:
             _finish(_start(f"-i {encoded} -vf palettegen palette.png", scratch), scratch)
             _finish(_start(f"-i {encoded} -i palette.png -lavfi paletteuse=dither=none film.gif", scratch), scratch)
+        if count and keep_old_as is not None and path.exists():
+            path.replace(keep_old_as)
         if count:
             (scratch / f"film{kind}").replace(path)
     return count
