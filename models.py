@@ -352,18 +352,30 @@ def make_bonus(**init_kwargs: Any) -> Bonus:
     return catalogue.build(**init_kwargs, make_encoder=make_encoder)
 
 
-def load_player(
-    checkpoint: Checkpoint, device: torch.device, show_bonus: bool = True, allow_import: bool = False
-) -> players.Player:
-    """The agent in a checkpoint, ready to play. A user's own code is loaded only with `allow_import`."""
+def load_network(checkpoint: Checkpoint, device: torch.device, allow_import: bool = False) -> Any:
+    """The agent's network in a checkpoint, in eval mode. A user's own code is loaded only with `allow_import`."""
     for setting in ("encoder", "bonus_encoder"):
         if checkpoint.config.get(setting, "tiny") not in ENCODERS:
             networks.import_script(checkpoint, allow_import, f"encoder {checkpoint.config[setting]!r}")
     name = next(iter(checkpoint.init_kwargs))
     kind = networks.find_class(checkpoint, name, sys.modules[__name__], allow_import)
-    if not hasattr(kind, "player"):
-        raise UsageError(f"{kind.__name__} does not say how it plays. Give it a player() method, as models.py has.")
-    network = place(networks.rebuild(checkpoint, name, kind), device).eval()
+    return place(networks.rebuild(checkpoint, name, kind), device).eval()
+
+
+def load_player(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    show_bonus: bool = True,
+    allow_import: bool = False,
+    *,
+    network: Any = None,
+) -> players.Player:
+    """The agent in a checkpoint, ready to play. Give `network` if you have it from `load_network` already."""
+    if network is None:
+        network = load_network(checkpoint, device, allow_import)
+    if not hasattr(network, "player"):
+        kind = type(network).__name__
+        raise UsageError(f"{kind} does not say how it plays. Give it a player() method, as models.py has.")
     acts_on_bonus = checkpoint.config.get("eval_optimism", False)
     bonus = None
     if "settings" in checkpoint.init_kwargs.get("bonus", {}) and (show_bonus or acts_on_bonus):

@@ -130,7 +130,7 @@ def check(path: Path, algorithm: str, config: config_files.RunConfig) -> None:
         raise UsageError(f"{path} is not a run folder but holds {taken[0]}. Choose another --run-dir.")
 
 
-def with_former_settings(config: C, run_dir: Path | None) -> C:
+def with_former_settings(config: C, run_dir: Path | str | None) -> C:
     """`config`, in keeping with the run that it continues or the weights that it starts from.
 
     A setting that older runs lack, if it is left at its default, takes the value that those were trained with.
@@ -138,8 +138,8 @@ def with_former_settings(config: C, run_dir: Path | None) -> C:
     former = type(config).former_values()
     if not former:
         return config
-    if run_dir is not None and holds_run(run_dir):
-        saved = presets.read_toml(run_dir / "config.toml")
+    if run_dir is not None and holds_run(Path(run_dir)):
+        saved = presets.read_toml(Path(run_dir) / "config.toml")
     elif config.init_from:
         saved = checkpoints.locate(files.expand(config.init_from))[0].config
     else:

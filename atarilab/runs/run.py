@@ -19,7 +19,7 @@ from atarilab.learning import means
 from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.logs import progress, pyramid, visits, writer
 from atarilab.logs.scoreboard import SCORE_WINDOW, Scoreboard
-from atarilab.runs import announcements, checkpoints, folder, saving, sources
+from atarilab.runs import announcements, caller, checkpoints, folder, saving, sources
 from atarilab.runs.config import RunConfig, imports_code, privileges
 from atarilab.storage import files
 from atarilab.system import signals
@@ -76,6 +76,7 @@ class Run:
         self._mapped_games = 0
         self._log_sizes: dict[str, int] | None = None
         self._stop = signals.StopRequest()
+        self._caller = caller.attach(self)
         self._bar: progress.Progress | None = None
         self._iteration_seconds = math.inf
         self._fallback: checkpoints.Checkpoint | None = None
@@ -161,8 +162,8 @@ class Run:
 
     @property
     def told_to_stop(self) -> bool:
-        """Whether a stop signal has come."""
-        return self._stop.received
+        """Whether a stop signal has come, or the Python code that started the run has asked for a stop."""
+        return self._stop.received or self._caller.wants_stop
 
     @property
     def active(self) -> bool:
@@ -291,7 +292,8 @@ class Run:
         speed = (self.step - self._last_point[0]) / max(now - self._last_point[1], 1e-9)
         self._last_point = (self.step, now)
         scores = self.scoreboard.metrics() | self.visit_map.metrics()
-        self.logs.write_point(self.step, self.seconds, {"steps_per_s": round(speed, 1), **scores, **values})
+        point = {"steps_per_s": round(speed, 1), **scores, **values}
+        self.logs.write_point(self.step, self.seconds, point)
         self._logged_step = self.step
         self._evaluation = {}
         if self.scoreboard.games > self._games_at_last_point and not getattr(self.config, "eval_steps", 0):
@@ -300,6 +302,7 @@ class Run:
         if now - self._visit_map_at > _VISIT_MAP_SECONDS:
             self._write_visit_map()
         self._show()
+        self._caller.show({"step": self.step, "seconds": self.seconds, **point})
 
     def save_if_best(self, score: float, provisional: bool = False) -> None:
         """Keeps the networks if `score` is the highest so far. Any later score replaces a provisional one."""
