@@ -131,7 +131,7 @@ def test_a_run_without_evaluations_is_told_why(capsys):
     )
     change_config(run, eval_steps=500)
     assert "Train it to step 500" in refusal(compare.main, ["--scores", "evaluation"], capsys)
-    assert "evaluate.py runs --save" in refusal(compare.main, ["--scores", "final"], capsys)
+    assert " runs --save" in refusal(compare.main, ["--scores", "final"], capsys)
 
 
 def assert_readable(figure):

@@ -27,6 +27,10 @@ class Decision(NamedTuple):
     outcomes: tuple[np.ndarray, np.ndarray] | None = None
     """The chosen action's return distribution, if the agent has one: returns [B, N] and their weights [B, N]."""
 
+    def most_preferred(self) -> np.ndarray:
+        """The actions that leave nothing to chance: the likeliest, those of the highest value, or the means."""
+        return self.preferences if self.actions.dtype.kind == "f" else self.preferences.argmax(1)
+
 
 class Player(Protocol):
     """Acts in B environments. It draws from the generator it is given, and so never disturbs training."""
@@ -44,13 +48,22 @@ class PolicyPlayer:
         self._device = device
         self._state = torch.empty(0)
 
+    def _memory(self, batch_size: int) -> Tensor:
+        """That of the last `act`, or an empty one for a batch of another size."""
+        if len(self._state) == batch_size:
+            return self._state
+        return torch.zeros((batch_size, getattr(self._policy, "state_size", 0)), device=self._device)
+
+    def values(self, obs: Tensor, starts: Tensor) -> Tensor:
+        """[B, K] The critic's, which gradients flow through. The memory is read, and left as it is."""
+        _, values, _ = self._policy(obs[None], self._memory(len(obs)), starts[None])
+        return values[0]
+
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
-        if len(self._state) != len(obs):
-            self._state = torch.zeros((len(obs), getattr(self._policy, "state_size", 0)), device=self._device)
         seen = transfer.upload(obs, self._device)[None]
         opening = transfer.upload(starts, self._device)[None]
-        distribution, values, self._state = self._policy(seen, self._state, opening)
+        distribution, values, self._state = self._policy(seen, self._memory(len(obs)), opening)
         traces = dict(zip(("value of game reward", "value of bonus"), values[0].cpu().numpy().T, strict=False))
         continuous = isinstance(distribution, distributions.Gaussian)
         uniform = random.random(distribution.mean.shape if continuous else (1, len(obs)))
@@ -67,6 +80,10 @@ class GreedyPlayer:
         self._network = network
         self._device = device
         self._epsilon = epsilon
+
+    def values(self, obs: Tensor, starts: Tensor) -> Tensor:
+        """[B, A] Q-values, which gradients flow through."""
+        return self._network(obs)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
@@ -92,6 +109,10 @@ class QPlayer:
         self._device = device
         self._epsilon = epsilon
         self._optimism = optimism
+
+    def values(self, obs: Tensor, starts: Tensor) -> Tensor:
+        """[B, A] Q-values, which gradients flow through: the mean of any bootstrapped heads, with no optimism."""
+        return self.network.by_member(self.network(obs).q).mean(0)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:

@@ -1,0 +1,1 @@
+"""atarilab from Python: `atarilab.load` and `atarilab.train`."""
