@@ -19,6 +19,8 @@ from atarilab.kernels import switch
 _LEAST_ROWS = 2
 _LEAST_PRODUCTS = 3_000_000  # a smaller product does not repay oneDNN's set-up
 _TRANSPOSED_ROWS = range(17, 49)
+_FEW_ROWS = 64
+_LARGE_WEIGHT = 2**20  # entries. It does not fit in a core's cache, so reading it is most of a few rows' cost.
 
 AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -46,7 +48,11 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+        if not (1 < len(x) <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT):
+            return _product(x, weight, bias)
+        # oneDNN copies its second factor into blocks, so that should be the small one.
+        output = _product(weight, x).T.contiguous()
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,6 +85,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     rows = x.numel() // x.shape[-1]
     large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
+    large = large or (use_onednn and rows == 1 and weight.numel() >= _LARGE_WEIGHT)  # MKL would use one thread
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
