@@ -90,7 +90,7 @@ def impala(channels: int) -> nn.Sequential:
         stack.append(layers.ResidualBlock(after))
         stack.append(layers.ResidualBlock(after))
     stack.append(nn.ReLU())
-    stack.append(nn.AdaptiveMaxPool2d(6))
+    stack.append(layers.AdaptiveMaxPool2d(6))
     return stack
 
 
@@ -185,7 +185,7 @@ class PpoPolicy(ActorCritic):
 
         def head(outputs: int) -> nn.Sequential:
             hidden = [layers.orthogonal(layers.Residual(width), 0.1)] if heads == "residual" else []
-            return nn.Sequential(*hidden, layers.orthogonal(Linear(width, outputs), 0.01))
+            return nn.Sequential(*hidden, layers.orthogonal(layers.Output(width, outputs), 0.01))
 
         self.actor = head(num_actions)
         self.critic = head(streams)
@@ -196,8 +196,8 @@ class PpoPolicy(ActorCritic):
         x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
-        distribution = distributions.read(self.actor(x).float(), self.log_std)
-        return PolicyOutput(distribution, self.critic(x).float(), state.float())
+        distribution = distributions.read(self.actor(x), self.log_std)
+        return PolicyOutput(distribution, self.critic(x), state.float())
 
 
 @networks.rebuildable
@@ -263,15 +263,15 @@ class QNetwork(nn.Module):
         self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames)
         self.head = q_heads.build(self.encoder.num_features, **head)
 
-        def dense(inputs: int, outputs: int) -> nn.Linear:
-            return layers.NoisyLinear(inputs, outputs, sigma0) if sigma0 else Linear(inputs, outputs)
-
         def hidden_layer() -> list[nn.Module]:
-            return [dense(self.encoder.num_features, hidden), nn.ReLU()]
+            inputs = self.encoder.num_features
+            return [layers.NoisyLinear(inputs, hidden, sigma0) if sigma0 else Linear(inputs, hidden), nn.ReLU()]
 
         def stream(rows: int) -> nn.Sequential:
-            last = dense(hidden, rows * self.head.size), nn.Unflatten(-1, (rows, -1))
-            return nn.Sequential(*([] if shared_hidden else hidden_layer()), *last)
+            outputs = rows * self.head.size
+            last = layers.NoisyOutput(hidden, outputs, sigma0) if sigma0 else layers.Output(hidden, outputs)
+            before = [] if shared_hidden else hidden_layer()
+            return nn.Sequential(*before, last, nn.Unflatten(-1, (rows, -1)))
 
         def streams(rows: int) -> nn.Module:
             return stream(rows) if members == 1 else layers.SideBySide(stream(rows) for _ in range(members))

@@ -24,7 +24,7 @@ from atarilab import compat, launcher
 from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range
 from atarilab.environments.games import Game
 from atarilab.environments.vector import WARM_UP, Spaces, VectorEnv, env_seeds, probe
-from atarilab.errors import RunError, exit_status
+from atarilab.errors import RunError, UsageError, exit_status
 from atarilab.learning import footprints, hogwild, optimisers, returns, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations
@@ -47,6 +47,9 @@ class Config(models.EncoderConfig, envs.ClassicEnvConfig, EvaluationConfig):
 
     total_steps: Annotated[PositiveCount, ADJUSTABLE] = 80_000_000
     """Agent actions to train for, over all workers. Each worker finishes the segment that it is in."""
+    device: Annotated[str, ADJUSTABLE] = "auto"
+    """auto, cpu, cuda, cuda:N or mps. auto is the CPU: on a GPU, every worker would hold a context of its own, and copy
+    all weights and gradients through the host for each segment."""
     workers: PositiveCount = 16
     """Processes that play and learn, with one thread each."""
     envs_per_worker: PositiveCount = 1
@@ -90,6 +93,11 @@ class Config(models.EncoderConfig, envs.ClassicEnvConfig, EvaluationConfig):
 
     hang_seconds: Annotated[Positive, ADJUSTABLE] = 300.0
     """A worker that finishes no segment for this long ends the run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.deterministic:
+            raise UsageError("A3C's workers race by design, so no run repeats. Drop --deterministic.")
 
     @property
     def side_by_side(self) -> int:
@@ -234,7 +242,7 @@ def learning_rate(config: Config, step: int) -> float:
 def work(link: WorkerLink, config: Config, shared: hogwild.SharedModel, first_step: int) -> None:
     """A worker process's life. A continued run starts fresh games, from seeds that it has not used."""
     utils.set_up_threads(1)
-    device = utils.pick_device(config.device)
+    device = utils.pick_device(config.device, prefer_cpu=True)
     count = config.envs_per_worker
     first = (first_step * config.workers + link.index) * (count + 1)
     own_seed, *game_seeds = env_seeds(config.seed, count + 1, first=first)
@@ -313,7 +321,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     """Trains, or continues the run in `run_dir`, and returns the run folder."""
     config = folder.with_former_settings(config, run_dir)
     utils.set_up_threads(config.threads)
-    device = utils.pick_device(config.device)
+    device = utils.pick_device(config.device, prefer_cpu=True)
     utils.Randomness(config.seed, device)
     factory = envs.factory(config.env, config)
     spaces = probe(factory)

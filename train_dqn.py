@@ -6,7 +6,7 @@ With no preset, this runs the paper's settings, which need a GPU. On a CPU, star
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,7 +27,7 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.learning import footprints, graphs, optimisers, q_heads, q_losses, schedules
+from atarilab.learning import footprints, graphs, optimisers, precision, q_heads, q_losses, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
@@ -152,8 +152,10 @@ class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, Eva
     """Where a run on a GPU keeps the replay's frames. auto: on the GPU if they fit."""
     compile: Annotated[bool, ADJUSTABLE] = False
     """Compile the loss with torch.compile, for GPUs."""
-    cuda_graph: Annotated[bool, ADJUSTABLE] = False
-    """On a GPU, capture the whole update as a CUDA graph."""
+    cuda_graph: Annotated[bool, ADJUSTABLE] = True
+    """On a GPU, replay acting and the whole update as CUDA graphs."""
+    bf16: Annotated[bool, ADJUSTABLE] = False
+    """Compute updates in bfloat16, on recent GPUs and CPUs. Weights, last layers and losses stay in float32."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,7 +237,12 @@ class Agent:
             self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
         optimism.check(config, self.bonus)
         self._loss = torch.compile(q_loss) if config.compile else q_loss
-        self.update: Callable[..., dict[str, Tensor]] = graphs.Captured(self._update) if captured else self._update
+        self.update = graphs.Captured(self._update, "the update", config.cuda_graph, config.compile)
+        self.q_values = graphs.Captured(self._q_values, "acting", config.cuda_graph)
+
+    def _q_values(self, obs: Tensor) -> Tensor:
+        """obs [B, ...] -> [K, B, A]"""
+        return self.online.by_member(self.online(obs).q)
 
     def player(self) -> players.Player:
         """A copy of the online network with its noise off, so that training cannot notice an evaluation."""
@@ -248,7 +255,8 @@ class Agent:
         """
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
-        fit, q = self._loss(self, batch)
+        with precision.bfloat16(self.device, self.config.bf16):
+            fit, q = self._loss(self, batch)
         loss = (batch.weights * fit.loss).mean()
         loss.backward()
         norm = optimisers.clip_gradients(self.parameters, self.config.max_grad_norm)
@@ -325,7 +333,7 @@ class Learner:
         """Chooses the actions, and sets the workers stepping."""
 
         def greedy() -> np.ndarray:
-            q = self.agent.online.by_member(self.agent.online(upload(self.vector_env.obs, self.agent.device)).q)
+            q = self.agent.q_values(upload(self.vector_env.obs, self.agent.device))
             if self.explorer and optimism.acts(self.config):
                 q = q + self.explorer.for_acting()
             return q.argmax(2).cpu().numpy()[self.members, np.arange(len(self.members))]

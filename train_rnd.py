@@ -3,6 +3,7 @@
 With no preset, this runs the paper's settings, which need a GPU. On a CPU, start with --config laptop.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,11 +27,23 @@ from atarilab.errors import exit_status
 from atarilab.exploration import catalogue
 from atarilab.exploration.on_policy import RolloutBonus
 from atarilab.exploration.settings import BonusConfig
-from atarilab.learning import minibatches, normalisers, optimisers, policy_losses, ppo, returns, schedules
+from atarilab.learning import (
+    graphs,
+    minibatches,
+    normalisers,
+    optimisers,
+    policy_losses,
+    ppo,
+    precision,
+    returns,
+    schedules,
+)
+from atarilab.learning.means import Means
 from atarilab.learning.rollout import Rollout
 from atarilab.learning.transfer import upload
+from atarilab.playing import evaluation, players
 from atarilab.runs import announcements, checkpoints, command_line, folder
-from atarilab.runs.config import RunConfig
+from atarilab.runs.config import MOST_GAMES, RunConfig
 from atarilab.runs.launch import Launch
 from atarilab.system import signals
 
@@ -109,13 +122,31 @@ class Config(BonusConfig, models.EncoderConfig, envs.EnvConfig, RunConfig):
     overlap: Annotated[Switch, ADJUSTABLE] = "auto"
     """Step half of the games while the policy computes the other half's actions. auto: on a GPU."""
     bf16: Annotated[bool, ADJUSTABLE] = False
-    """Run the policy in bfloat16, for recent GPUs. Weights, losses and the bonus stay in float32."""
+    """Run the policy in bfloat16, for recent GPUs. Weights, last layers, losses and the bonus stay in float32."""
     compile: Annotated[bool, ADJUSTABLE] = False
     """Compile the update's loss with torch.compile, for GPUs."""
+    cuda_graph: Annotated[bool, ADJUSTABLE] = True
+    """On a GPU, replay acting and each minibatch's passes as CUDA graphs."""
+
+    eval_steps: Annotated[Count, ADJUSTABLE] = 0
+    """Steps between evaluations, with one more at the end. 0 means none: training scores then pick the best."""
+    eval_games: Annotated[int, Range(1, MOST_GAMES), ADJUSTABLE] = 10
+    """Whole games in an evaluation, 100,000 at most."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         minibatches.check(self.rollout_steps, self.num_envs, self.minibatches, self.policy == "gru")
+
+
+class Choice(NamedTuple):
+    """What the policy does in B environments."""
+
+    actions: Tensor
+    log_probs: Tensor
+    values: Tensor
+    """[B, K]"""
+    state: Tensor
+    """The recurrent state after the step."""
 
 
 class Agent:
@@ -169,13 +200,35 @@ class Agent:
         self.parts["optimiser"] = self.optimiser
         self.obs_normalisers = [net.obs_normaliser for net in (self.policy, self.bonus) if net and net.obs_normaliser]
         self.loss = torch.compile(policy_loss) if config.compile else policy_loss
+        self.updater = ppo.Updater(
+            self.rollout,
+            loss=lambda batch: self.loss(self, batch),
+            optimiser=self.optimiser,
+            epochs=config.epochs,
+            num_minibatches=config.minibatches,
+            max_grad_norm=config.max_grad_norm,
+            shuffle=config.shuffle,
+            normalise_advantages=config.normalise_advantages,
+            auxiliary_losses=functools.partial(predictor_losses, self),
+            cuda_graph=config.cuda_graph,
+            compiled=config.compile,
+        )
+        self.act = graphs.Captured(self._act, "acting", config.cuda_graph)
 
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> models.PolicyOutput:
         """The policy on obs [T, B, ...], in the chosen precision."""
-        if not self.config.bf16:
+        with precision.bfloat16(self.device, self.config.bf16):
             return self.policy(obs, state, starts)
-        with torch.autocast(self.device.type, torch.bfloat16):
-            return self.policy(obs, state, starts)
+
+    def _act(self, obs: Tensor, state: Tensor, starts: Tensor, uniform: Tensor) -> Choice:
+        """One step of B environments. The numbers `uniform`, in [0, 1), decide the actions."""
+        output = self.forward(obs[None], state, starts[None])
+        actions = output.distribution.sample(uniform[None])
+        return Choice(actions[0], output.distribution.log_prob(actions)[0], output.values[0], output.state)
+
+    def player(self) -> players.Player:
+        """Plays a copy of the policy, so that training cannot notice an evaluation."""
+        return copy.deepcopy(self.policy).eval().player(self.config.values(), self.device)
 
 
 class Actor:
@@ -186,6 +239,8 @@ class Actor:
         self.vector_env = vector_env
         self.config = agent.config
         self.warmup_left = self.config.warmup_steps if agent.obs_normalisers else 0
+        self.unlogged = Means()
+        """The metrics of the last iteration, until its log point is written."""
         self._reset()
 
     def _reset(self) -> None:
@@ -215,15 +270,16 @@ class Actor:
                     rollout.add(t - 1, group, steps)
                     if self.config.time_limit == "bootstrap":
                         self._value_last_observations(t - 1, group, steps)
-                obs = rollout.obs.all[t, None, group]
-                output = self.agent.forward(obs, rollout.state[group], rollout.starts[t, None, group])
-                rollout.values[t, group] = output.values[0]
+                draws = uniform[min(t, length - 1), group]
+                choice = self.agent.act(
+                    rollout.obs.all[t, group], rollout.state[group], rollout.starts[t, group], draws
+                )
+                rollout.values[t, group] = choice.values
                 if t < length:  # the last pass is for the bootstrap value alone, and leaves the state as it is
-                    actions = output.distribution.sample(uniform[t, None, group])
-                    self.vector_env.send(actions[0].cpu().numpy(), group)
-                    rollout.state[group] = output.state
-                    rollout.actions[t, group] = actions[0]
-                    rollout.log_probs[t, group] = output.distribution.log_prob(actions)[0]
+                    self.vector_env.send(choice.actions.cpu().numpy(), group)
+                    rollout.state[group] = choice.state
+                    rollout.actions[t, group] = choice.actions
+                    rollout.log_probs[t, group] = choice.log_probs
         return rollout.finish()
 
     def _value_last_observations(self, t: int, group: slice, steps: Steps) -> None:
@@ -236,11 +292,15 @@ class Actor:
             rollout.final_values[t, env] = self.agent.forward(obs, rollout.state[env, None], starts).values[0, 0, 0]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.agent.rollout.state_dict() | {"warmup_left": self.warmup_left}
+        return self.agent.rollout.state_dict() | {
+            "warmup_left": self.warmup_left,
+            "unlogged": self.unlogged.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.agent.rollout.load_state_dict(state)
         self.warmup_left = state["warmup_left"]
+        self.unlogged.load_state_dict(state.get("unlogged", Means().state_dict()))
 
 
 class Targets(NamedTuple):
@@ -320,19 +380,7 @@ def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | floa
     optimisers.set_lr(agent.optimiser, lr)
     if agent.explorer:
         agent.explorer.prepare()
-    metrics = ppo.update(
-        agent.rollout,
-        targets.advantages,
-        targets.returns,
-        loss=functools.partial(agent.loss, agent),
-        optimiser=agent.optimiser,
-        epochs=config.epochs,
-        num_minibatches=config.minibatches,
-        max_grad_norm=config.max_grad_norm,
-        shuffle=config.shuffle,
-        normalise_advantages=config.normalise_advantages,
-        auxiliary_losses=functools.partial(predictor_losses, agent),
-    )
+    metrics = agent.updater.update(targets.advantages, targets.returns)
     if agent.policy.obs_normaliser:  # only now, so that the update saw the observations as the actor did
         agent.policy.obs_normaliser.observe(agent.rollout.obs.all[:-1].flatten(0, 1))
     return metrics
@@ -358,13 +406,16 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
             actor.warm_up()
         run.start_training()
         while run.active:
-            with run.iteration():
-                games = actor.collect()
-                targets = estimate(agent)
-                metrics = update(agent, targets, run.step)
-            run.add_games((run.step + offset, game) for offset, game in games)
-            run.step += config.num_envs * config.rollout_steps
-            run.log(metrics | targets.diagnostics)
+            if not run.owes_log_point:  # it does if it was stopped during an evaluation
+                with run.iteration():
+                    games = actor.collect()
+                    targets = estimate(agent)
+                    metrics = update(agent, targets, run.step)
+                run.add_games((run.step + offset, game) for offset, game in games)
+                run.step += config.num_envs * config.rollout_steps
+                actor.unlogged.add(metrics | targets.diagnostics)
+            evaluation.evaluate_if_due(run, agent.player, factory)
+            run.log(actor.unlogged.take())
             run.save_if_due()
     return run.dir
 

@@ -270,10 +270,8 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
             yield ppo.AuxiliaryLoss("loss/imitation", agent.imitation_loss(), weight=left * config.imitation_weight)
 
     optimisers.set_lr(agent.optimiser, left * config.lr)
-    metrics = ppo.update(
+    updater = ppo.Updater(
         rollout,
-        advantages,
-        value_targets[..., None],
         loss=lambda batch: policy_loss(agent, batch, left),
         optimiser=agent.optimiser,
         epochs=config.epochs,
@@ -281,6 +279,7 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
         max_grad_norm=config.max_grad_norm,
         auxiliary_losses=imitation_losses,
     )
+    metrics = updater.update(advantages, value_targets[..., None])
     return metrics | {
         "practice/reward": rollout.rewards.mean(),
         "value/mean_ext": values.mean(),

@@ -15,7 +15,8 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 import numpy as np
 import torch
 
-from atarilab.errors import UsageError
+from atarilab.errors import UsageError, note
+from atarilab.learning import devices
 from atarilab.system import machine
 
 _M_TRIM_THRESHOLD = -1
@@ -29,31 +30,51 @@ class Randomness:
         torch.manual_seed(seed)
         np.random.seed(seed % 2**32)  # these two are for a user's bonus
         random.seed(seed)
-        self._gpu = device if device.type == "cuda" else None
+        self._device = device
 
     def state_dict(self) -> dict[str, Any]:
         name, keys, *rest = np.random.get_state()
-        others = {"numpy": (name, np.asarray(keys).tolist(), *rest), "python": random.getstate()}
-        return {"cpu": torch.get_rng_state(), "cuda": self._gpu and torch.cuda.get_rng_state(self._gpu), **others}
+        return {
+            "cpu": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None,
+            "mps": torch.mps.get_rng_state() if self._device.type == "mps" else None,
+            "numpy": (name, np.asarray(keys).tolist(), *rest),
+            "python": random.getstate(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         torch.set_rng_state(state["cpu"])
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
-        if self._gpu and state["cuda"] is not None:
-            torch.cuda.set_rng_state(state["cuda"], self._gpu)
+        if self._device.type == "cuda" and state["cuda"] is not None:
+            torch.cuda.set_rng_state(state["cuda"], self._device)
+        if self._device.type == "mps" and state.get("mps") is not None:
+            torch.mps.set_rng_state(state["mps"])
 
 
-def pick_device(name: str) -> torch.device:
-    """The device that `--device name` means. A GPU is set up for TF32 and tuned convolutions."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+def pick_device(name: str, prefer_cpu: bool = False) -> torch.device:
+    """The device that `--device name` means. A GPU is set up for TF32 and tuned convolutions.
+
+    If `auto` finds a GPU that it cannot use, it says why.
+    """
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise UsageError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    if name == "cpu" or (name == "auto" and prefer_cpu):
         return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise UsageError(f"--device mps: torch {torch.__version__} finds no Apple GPU here. Use --device auto.")
+        note("atarilab is unmeasured on Apple's GPUs. `atarilab check --device mps` tries it.")
+        return torch.device("mps")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    count = torch.cuda.device_count()
-    if index >= count:
-        raise UsageError(f"--device {name}: torch {torch.__version__} sees {count} GPUs here. Use --device auto.")
+    fault = devices.cuda_fault(index)
+    is_one_rank_too_many = index > 0 and torch.cuda.is_available()
+    if fault and (name != "auto" or is_one_rank_too_many):
+        raise UsageError(f"--device {name}: {fault}")
+    if fault:
+        if fault != devices.none_seen(0):
+            note(f"this runs on the CPU: {fault}")
+        return torch.device("cpu")
     torch.cuda.set_device(index)
     torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = True
@@ -64,6 +85,8 @@ def device_name(device: torch.device, threads: int = 0) -> str:
     """For example 'cpu (2 threads)'."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type == "mps":
+        return "mps"
     threads = threads or torch.get_num_threads()
     return f"{device} (1 thread)" if threads == 1 else f"{device} ({threads} threads)"
 

@@ -53,6 +53,8 @@ def exit_status() -> Iterator[None]:
                 cause += " Free some space; the last checkpoint is intact."
         elif isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
             cause = f"out of memory. Use smaller networks, batches or fewer environments. ({str(error)[:160]})"
+        elif "does not have a deterministic implementation" in str(error):
+            cause = f"{str(error).partition(', but')[0]}. Drop --deterministic, or use another layer."
         else:
             raise
         print(f"error: {cause}", file=sys.stderr)

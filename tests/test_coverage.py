@@ -64,7 +64,7 @@ def test_each_part_of_a_presets_frames_can_change_the_output_or_the_run_says_oth
         assert encoder(torch.eye(obs_shape[0])).ne(encoder(torch.zeros(1, obs_shape[0]))).any(1).all()
         return
     announcements.note_unread_pixels({"policy": encoder}, can_pad=True)
-    said = capsys.readouterr().err
+    said = capsys.readouterr().out
     if name == "impala":  # its convolutions are padded, and it is too slow to try line by line
         assert encoder.extent == obs_shape[1:]
     elif (name, obs_shape[1]) in {("der", 84), ("tiny", 24)}:
@@ -78,6 +78,6 @@ def test_each_part_of_a_presets_frames_can_change_the_output_or_the_run_says_oth
 def test_at_42_pixels_the_policy_and_the_bonus_are_padded_and_the_run_says_so(capsys):
     sizes = {"num_envs": 1, "minibatches": 1, "rollout_steps": 2, "total_steps": 2, "warmup_steps": 1, "threads": 1}
     train_rnd.train(train_rnd.Config(env="pong", frame_size=42, encoder="small", bonus_encoder="small", **sizes))
-    said = capsys.readouterr().err
-    assert "the policy pads its 42x42 frames to 44x44" in said
-    assert "the bonus pads its 42x42 frames to 44x44" in said
+    said = capsys.readouterr().out
+    assert "the policy network pads its 42x42 frames to 44x44" in said
+    assert "the bonus network pads its 42x42 frames to 44x44" in said

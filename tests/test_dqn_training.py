@@ -119,7 +119,7 @@ def test_a_run_starts_from_the_shipped_agent():
     shipped = Path(train_dqn.__file__).parent / "pretrained" / "freeway-rainbow.pt"
     short = "--config der-n20 --env freeway --total-steps 2 --eval-steps 0 --replay-size 99 --threads 1 --run-dir run"
     train_dqn.main([*short.split(), "--init-from", str(shipped)])
-    assert same(latest("run").parts["online"], checkpoints.locate(shipped)[0].parts["online"])
+    assert same(*(list(latest(source).parts["online"].values()) for source in ("run", shipped)))
 
 
 @pytest.mark.parametrize("shared", [False, True])

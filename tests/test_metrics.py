@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_rnd import collected, gradients
 
 import train_rnd
 from atarilab.errors import RunError
@@ -17,6 +16,7 @@ from atarilab.learning.means import Means
 from atarilab.runs.config import RunConfig
 from atarilab.runs.run import Run
 from support import points
+from test_rnd import collected, gradients
 
 CALLS = st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(-9, 9)), max_size=8)
 

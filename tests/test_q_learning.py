@@ -262,7 +262,7 @@ def test_the_compiled_loss_is_one_graph_with_the_same_numbers(monkeypatch):
 @pytest.mark.parametrize("settings", [{}, VARIETY[2]])
 def test_cuda_speedups_give_the_plain_numbers(settings, speedup):
     def losses(**more):
-        agent = make_agent(torch.device("cuda"), IMAGES, noisy=False, **settings, **more)
+        agent = make_agent(torch.device("cuda"), IMAGES, noisy=False, **settings, **{"cuda_graph": False} | more)
         return [agent.update(*(t.cuda() for t in make_batch(IMAGES)[:6]))["loss/total"].item() for _ in range(8)]
 
     assert losses(**{speedup: True}) == pytest.approx(losses(), rel=1e-2)

@@ -1,16 +1,22 @@
 """One RND run over two ranks computes what one process does."""
 
+import datetime
 import os
+import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import train_rnd
+from atarilab.errors import RunError
+from atarilab.learning import ranks
 from atarilab.learning.ranks import Ranks
+from atarilab.runs import run
 from atarilab.system import processes
-from support import episodes, latest, points, refusal, same
+from support import CPU, episodes, latest, points, refusal, same, wait_until
 
 BASE = {
     "env": "toys:Dots-v0",
@@ -43,17 +49,48 @@ def rank(index, ports):
             os.environ["MASTER_PORT"] = str(ports.pop())
             train(case, f"{case}-{index}", steps)
         torch.save([agents[-1].parts[name].state_dict() for name in ("policy", "bonus")], f"{case}-{index}.pt")
+    os.environ["MASTER_PORT"] = str(ports.pop())
+    stop_one_rank_inside_an_iteration(index)
+    os.environ["MASTER_PORT"] = str(ports.pop())
+    keep_the_other_rank_waiting(index)
+
+
+def stop_one_rank_inside_an_iteration(index):
+    run._LONG_ITERATION = 0
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a worker is started with it blocked
+    update = train_rnd.update
+
+    def signalled(agent, targets, step):
+        if index == 1 and step == 32:
+            signal.raise_signal(signal.SIGTERM)
+        return update(agent, targets, step)
+
+    with mock.patch.object(train_rnd, "update", signalled):
+        train("plain", f"stopped-{index}", 96)
+
+
+def keep_the_other_rank_waiting(index):
+    with ranks.joining(CPU) as both:
+        both.all(True)
+        torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.5))
+        if index == 1:
+            wait_until(Path("gave up").exists)
+        else:
+            with pytest.raises(RunError, match="lost another rank"):
+                both.all(True)
+            Path("gave up").touch()
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES))]
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 2)]
     ports = [server.getsockname()[1] for server in sockets]
     for server in sockets:
         server.close()
-    ranks = [processes.start(rank, index, ports, import_main=False) for index in range(2)]
-    processes.end(ranks, patience=180)
-    assert [process.exitcode for process in ranks] == [0, 0]
+    started = [processes.start(rank, index, ports, import_main=False) for index in range(2)]
+    processes.end(started, patience=180)
+    assert [process.exitcode for process in started] == [0, 0]
+    assert latest("stopped-0").step == 32  # both ranks dropped the iteration, and rank 0 saved what came before it
     for case in CASES:
         assert same(*(torch.load(f"{case}-{index}.pt") for index in range(2)))
         assert not Path(f"{case}-1").exists()

@@ -18,6 +18,7 @@ from support import (
     points,
     same,
     scores,
+    stopping_at,
     undocumented,
 )
 
@@ -56,6 +57,19 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings):
     assert_same_run("unbroken", "broken")
     assert len(episodes("broken")) == 4
     assert latest("broken").parts["bonus"]["target.rest.0.weight"].equal(target)
+
+
+def test_evaluations_change_nothing_that_is_learned_and_a_stop_inside_one_is_made_good():
+    settings = BASE | {"total_steps": 128, "eval_games": 2}
+    train("plain", **settings)
+    train("unbroken", **settings, eval_steps=64)
+    with stopping_at(64):
+        train("broken", **settings, eval_steps=64)
+    assert (latest("broken").step, len(points("broken"))) == (64, 1)
+    train("broken", **settings, eval_steps=64)
+    assert_same_run("unbroken", "broken")
+    assert same(latest("plain").parts["policy"], latest("broken").parts["policy"])
+    assert [row["step"] for row in episodes("broken", "evaluations.csv")] == ["64", "64", "128", "128"]
 
 
 def test_one_game_is_one_row_however_many_lives_it_has():

@@ -102,7 +102,9 @@ def test_rnd_starts_from_its_policy_with_no_other_flag(capsys):
 
 def test_the_update_has_the_gradient_of_a_naive_float64_loss():
     torch.manual_seed(0)
-    config = train_route.Config(**BASE | {"rollout_steps": 5, "minibatches": 1, "imitation_weight": 0.3})
+    config = train_route.Config(
+        **BASE | {"rollout_steps": 5, "minibatches": 1, "imitation_weight": 0.3, "max_grad_norm": 0}
+    )
     agent = train_route.Agent(config, probe(envs.factory(config.env, config)), CPU)
     rollout, shown = agent.rollout, np.full((1, 4, 42, 42), 99, np.uint8)
     agent.show(shown, bytes([7]))
@@ -111,7 +113,7 @@ def test_the_update_has_the_gradient_of_a_naive_float64_loss():
     rollout.starts[2, 0] = rollout.starts[4, 1] = True
     rollout.final_values[3, 1] = 0.7
     found = []
-    agent.step = lambda: found.extend(weight.grad.double() for weight in agent.policy.parameters()) or 0.0
+    agent.optimiser.step = lambda: found.extend(weight.grad.double() for weight in agent.policy.parameters())
     train_route.update(agent, 0.5)
 
     advantages, values = torch.zeros(5, 2).double(), rollout.values[..., 0].double()
@@ -140,7 +142,7 @@ IN_A_RUN = {"seed": 2, "cell_size": 2, "search_steps": 150, "trip_steps": 30, "k
 IN_A_RUN |= {"imitation_updates": 1}
 IN_AN_UPDATE = {"encoder": "nature", "imitation_weight": 0, "epochs": 2, "minibatches": 1, "lr": 1e-2, "gamma": 0.5}
 IN_AN_UPDATE |= {"max_grad_norm": 0, "clip_range": 1e-4, "entropy_weight": 1, "value_weight": 2, "gae_lambda": 0.5}
-IN_AN_UPDATE |= {"num_envs": 4, "rollout_steps": 16}
+IN_AN_UPDATE |= {"num_envs": 4, "rollout_steps": 16, "pad_frames": "off"}
 IN_OTHER_TESTS = {"env", "cells", "enough_points", "shorten_steps", "init_from", "clip_rewards", "points_reward"}
 IN_OTHER_TESTS |= {"attempt_steps", "patience", "progress_reward", "recovery", "own_starts"}
 

@@ -1,38 +1,145 @@
-"""Replaying a whole update as one CUDA graph, which saves launching its hundreds of small kernels one by one."""
+"""Replaying a function as one CUDA graph, which saves launching its hundreds of small kernels one by one.
 
+A replay runs no Python. So a function is captured only if it stays on the device, and it is audited afterwards: now and
+then it runs as Python again, and if it then asks for other operations or numbers, the graph is dropped with a note.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from atarilab.errors import note
+from atarilab.kernels import switch
+from atarilab.learning import tracing
+
 _EAGER_CALLS = 3  # these make the optimiser's state and let cuDNN choose its kernels, which a capture cannot do
+_FIRST_AUDIT = 32
+_LONGEST_AUDIT_GAP = 1024  # calls
+_MOST_SHAPES = 4  # each graph holds its activations' memory for good
+
+
+class CudaRecorder:
+    """Runs and captures work on a stream of its own, as CUDA requires."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Does `work`, in order with what the device did before and does next."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            results = work()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return results
+
+    def capture(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Records `work` without doing it. Returns its results, which each call of the second value fills in."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        # The outer block restores the stream even if the capture fails. NCCL's watchdog thread must not spoil it.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            results = work()
+        return results, graph.replay
+
+
+RECORDERS: dict[str, Callable[[], Any]] = {"cuda": CudaRecorder}
+"""The kinds of device that can replay work."""
+
+
+def applies(device: torch.device) -> bool:
+    """Whether graphs can be used now. Under --no-fast-kernels or --deterministic they are not."""
+    return device.type in RECORDERS and switch.enabled and not torch.are_deterministic_algorithms_enabled()
+
+
+@dataclasses.dataclass
+class _Graph:
+    """For arguments of one set of shapes."""
+
+    inputs: list[Tensor | None]
+    calls: int = 0
+    next_audit: int = _FIRST_AUDIT
+    operations: list[tuple[Any, ...]] | None = None
+    replay: Callable[[], None] | None = None
+    results: Any = None
 
 
 class Captured:
-    """Calls `function`, whose tensor arguments must keep their shapes. Each call overwrites the previous results."""
+    """Calls `function` on static copies of its arguments, which are tensors or None, on any device.
 
-    def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
+    With `capture`, a GPU replays it as a graph, and each call may overwrite the results of the one before.
+    A `compiled` function cannot be traced, so it is captured unchecked.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], name: str = "the update", capture: bool = True, compiled: bool = False
+    ) -> None:
         self._function = function
-        self._calls = 0
-        self._stream = torch.cuda.Stream()
-        self._graph = torch.cuda.CUDAGraph()
-        self._inputs: list[Tensor | None] = []
-        self._outputs: dict[str, Tensor] = {}
+        self._name = name
+        self._capture = capture
+        self._compiled = compiled
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+        self._recorder: Any = None
 
-    def __call__(self, *inputs: Tensor | None) -> dict[str, Tensor]:
-        self._calls += 1
-        if self._calls <= _EAGER_CALLS:
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                outputs = self._function(*inputs)
-            torch.cuda.synchronize()
-            return outputs
-        if not self._inputs:
-            self._inputs = [None if tensor is None else tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(self._graph, stream=self._stream):  # records the work without doing it
-                self._outputs = self._function(*self._inputs)
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            if static is not None and tensor is not None:
-                static.copy_(tensor)
-        self._graph.replay()
-        return dict(self._outputs)
+    @property
+    def is_replaying(self) -> bool:
+        """Whether a graph has been captured, and is still in use."""
+        return self._capture and any(graph.replay for graph in self._graphs.values())
+
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        shapes = tuple(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in inputs)
+        graph = self._graphs.get(shapes)
+        if graph is not None:
+            for static, tensor in zip(graph.inputs, inputs, strict=True):
+                if static is not None and tensor is not None:
+                    static.copy_(tensor)
+        elif len(self._graphs) < _MOST_SHAPES:
+            graph = _Graph([None if tensor is None else tensor.clone() for tensor in inputs])
+            self._graphs[shapes] = graph
+        else:
+            return self._function(*inputs)
+        work = functools.partial(self._function, *graph.inputs)
+        device = next(tensor.device for tensor in inputs if tensor is not None)
+        if not (self._capture and applies(device)):
+            return work()
+        self._recorder = self._recorder or RECORDERS[device.type]()
+        return self._run_or_replay(graph, work, device)
+
+    def _run_or_replay(self, graph: _Graph, work: Callable[[], Any], device: torch.device) -> Any:
+        graph.calls += 1
+        if graph.calls in (_EAGER_CALLS, graph.next_audit) and not self._compiled:
+            return self._audit(graph, work, device)
+        if graph.calls <= _EAGER_CALLS:
+            return self._recorder.run(work)
+        if graph.replay is None:
+            try:
+                graph.results, graph.replay = self._recorder.capture(work)
+            except RuntimeError as error:
+                self._give_up(f"its capture failed: {str(error).splitlines()[0][:160]}")
+                return work()
+        graph.replay()
+        return graph.results
+
+    def _audit(self, graph: _Graph, work: Callable[[], Any], device: torch.device) -> Any:
+        results, trace = self._recorder.run(lambda: tracing.traced(work, device))
+        if trace.obstacle:
+            self._give_up(trace.obstacle)
+        elif graph.operations is None:
+            graph.operations = trace.operations
+        elif graph.operations != trace.operations:
+            self._give_up(
+                "it depends on a Python value that changes. The latest calls used an old one; keep it in a tensor"
+            )
+        if graph.calls == graph.next_audit:
+            graph.next_audit += min(graph.calls, _LONGEST_AUDIT_GAP)
+        return results
+
+    def _give_up(self, cause: str) -> None:
+        self._capture = False
+        note(f"{self._name} runs without a CUDA graph from here on, as {cause}.")

@@ -1,6 +1,6 @@
 """Layers that torch lacks, and initialisation."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from atarilab.kernels import switch
 from atarilab.kernels.dense import Linear, linear
+from atarilab.learning import precision
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -121,9 +122,34 @@ class NoisyLinear(Linear):
         mean = super().forward(x)
         if not self.training:
             return mean
-        normal = torch.randn(self.in_features + self.out_features, dtype=x.dtype, device=x.device)
+        normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
         noise_in, noise_out = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
         return mean.addcmul(linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
+
+
+class Output(Linear):
+    """A network's last layer, which stays in float32 under --bf16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return precision.in_float32(super().forward, x)
+
+
+class NoisyOutput(NoisyLinear):
+    """`Output`, with noise."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return precision.in_float32(super().forward, x)
+
+
+class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
+    """Torch's, whose own backward pass is refused on a GPU under --deterministic."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.are_deterministic_algorithms_enabled():
+            return super().forward(x)
+        size: Any = self.output_size
+        pooled, places = nn.functional.adaptive_max_pool2d(x.detach(), size, return_indices=True)
+        return x.flatten(2).gather(2, places.flatten(2)).view(pooled.shape)
 
 
 class LSTM(nn.Module):

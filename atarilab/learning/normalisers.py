@@ -1,16 +1,26 @@
 """Running statistics. Their state is in buffers, so it moves and is saved like any module's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from atarilab.learning import precision
 from atarilab.learning.ranks import SOLO, current
 
 _ROWS_AT_ONCE = 512  # bounds the float64 copy of a batch
 
 
-class RunningMoments(nn.Module):
+class _InFloat64(nn.Module):
+    """Its buffers stay on the host when it is moved to a device that has no float64."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        stays = fn(torch.empty(0)).device.type in precision.WITHOUT_FLOAT64
+        return self if stays else super()._apply(fn, recurse)
+
+
+class RunningMoments(_InFloat64):
     """The mean and population variance of everything seen, in float64, from a prior of N(0, 1) with weight 1e-4."""
 
     mean: Tensor
@@ -29,7 +39,7 @@ class RunningMoments(nn.Module):
         """Merges [B, *shape] (Chan et al., 1979)."""
         assert batch.shape[1:] == self.mean.shape
         for rows in batch.split(_ROWS_AT_ONCE if self.mean.dim() else len(batch)):
-            values = rows.to(torch.float64, copy=True)
+            values = rows.to(self.mean.device).to(torch.float64, copy=True)
             mean = self.ranks.all_reduce(values.mean(0)) / self.ranks.world_size
             count = len(rows) * self.ranks.world_size
             squares = self.ranks.all_reduce(values.sub_(mean).square_().sum(0))
@@ -63,10 +73,10 @@ class ObsNormaliser(RunningMoments):
     def forward(self, obs: Tensor) -> Tensor:
         """Frames, or stacks of them, [B, ...] -> the same shape in float32."""
         mean, scale = self.coefficients(obs.shape[1])
-        return (obs - mean).mul_(scale).clamp_(-self.clip, self.clip)
+        return (obs - mean.to(obs.device)).mul_(scale.to(obs.device)).clamp_(-self.clip, self.clip)
 
 
-class ReturnScaler(nn.Module):
+class ReturnScaler(_InFloat64):
     """Divides rewards by the deviation of their running discounted sum (Burda et al., 2018).
 
     R_t = gamma * R_(t-1) + r_t, and the result is r_t / std(R).
@@ -88,7 +98,7 @@ class ReturnScaler(nn.Module):
         """Updates the scale with rewards [T, B], and returns them scaled. Under torchrun, B may be one rank's share."""
         every = rewards if rewards.shape[1:] == self.sums.shape else current().all_gather(rewards, 1)
         assert every.shape[1:] == self.sums.shape
-        history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in every])
+        history = torch.stack([self.sums.mul_(self.gamma).add_(row).clone() for row in every.to(self.sums.device)])
         if self._memory:
             self.moments.count.clamp_(max=self._memory)
         self.moments.update(history.flatten())

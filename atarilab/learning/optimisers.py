@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from atarilab.kernels import switch
+
 
 class _KeepsSettings(torch.optim.Optimizer):
     """Takes only the moments from a checkpoint. The settings come from the config and the present device."""
@@ -99,6 +101,7 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> torch
     parameters = list(parameters)
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = _norm_on_cpu(gradients) if gradients and gradients[0].is_cpu else nn.utils.get_total_norm(gradients)
-    if max_norm and not (norm.is_cpu and norm <= max_norm):  # looking costs a GPU a wait, and saves a CPU a pass
+    may_look = norm.is_cpu and switch.enabled  # looking costs a GPU a wait, and saves a CPU a pass
+    if max_norm and not (may_look and norm <= max_norm):
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm

@@ -1,15 +1,15 @@
 """PPO's update (Schulman et al., 2017): epochs of minibatch steps on one rollout. The loss is the script's."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from atarilab.errors import UsageError
-from atarilab.learning import minibatches, optimisers, returns
-from atarilab.learning.means import Means
+from atarilab.learning import graphs, minibatches, optimisers, returns
+from atarilab.learning.means import Means, mean_of
 from atarilab.learning.rollout import Rollout
 from atarilab.learning.transfer import upload
 
@@ -60,55 +60,91 @@ def take(rollout: Rollout, indices: Tensor, advantages: Tensor, value_targets: T
     )
 
 
-def update(
-    rollout: Rollout,
-    advantages: Tensor,
-    value_targets: Tensor,
-    loss: Loss,
-    optimiser: torch.optim.Optimizer,
-    *,
-    epochs: int,
-    num_minibatches: int,
-    max_grad_norm: float,
-    shuffle: bool = True,
-    normalise_advantages: bool = False,
-    auxiliary_losses: Callable[[Tensor], Iterable[AuxiliaryLoss]] = lambda minibatch: (),
-) -> dict[str, Tensor | float]:
-    """Minimises the mean of "loss/total" over each minibatch, and returns the mean of all that `loss` gave.
+class Updater:
+    """Minimises the mean of "loss/total" over each minibatch of a rollout. Nothing in it waits for the device.
 
-    advantages is [T, B], and value_targets [T, B, K]. A minibatch goes through `loss` in chunks, whose gradients add
-    up. `auxiliary_losses` is given the minibatch's flat indices. Nothing here waits for the device.
+    A minibatch goes through `loss` in chunks, whose gradients add up. With `cuda_graph`, a GPU replays each chunk's
+    forward and backward passes as one graph. `auxiliary_losses` is given each minibatch's flat indices.
     """
-    ranks = rollout.ranks
-    parameters = [weight for group in optimiser.param_groups for weight in group["params"]]
-    all_advantages = ranks.all_gather(advantages, 1)
-    steps, num_envs = all_advantages.shape
-    recurrent = rollout.first_state.shape[1] > 0
-    value_targets = value_targets.flatten(0, 1)
-    means = Means()
-    auxiliary_sums: dict[str, Any] = collections.defaultdict(float)
-    norms = torch.zeros((), device=rollout.device)
-    for _ in range(epochs):
-        for minibatch in minibatches.plan(steps, num_envs, num_minibatches, shuffle, recurrent):
+
+    def __init__(
+        self,
+        rollout: Rollout,
+        loss: Loss,
+        optimiser: torch.optim.Optimizer,
+        *,
+        epochs: int,
+        num_minibatches: int,
+        max_grad_norm: float,
+        shuffle: bool = True,
+        normalise_advantages: bool = False,
+        auxiliary_losses: Callable[[Tensor], Iterable[AuxiliaryLoss]] = lambda minibatch: (),
+        cuda_graph: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        self._rollout = rollout
+        self._loss = loss
+        self._optimiser = optimiser
+        self._epochs = epochs
+        self._num_minibatches = num_minibatches
+        self._max_grad_norm = max_grad_norm
+        self._shuffle = shuffle
+        self._normalise_advantages = normalise_advantages
+        self._auxiliary_losses = auxiliary_losses
+        self._minibatch_size = rollout.rewards.numel() * rollout.ranks.world_size // num_minibatches
+        self._kept_gradients: set[Tensor] = set()
+        self.backward = graphs.Captured(self._backward, "the update", cuda_graph, compiled)
+
+    def update(self, advantages: Tensor, value_targets: Tensor) -> dict[str, Tensor | float]:
+        """advantages is [T, B], and value_targets [T, B, K]. Returns the mean of all that the losses gave."""
+        ranks = self._rollout.ranks
+        device = self._rollout.device
+        parameters = [weight for group in self._optimiser.param_groups for weight in group["params"]]
+        all_advantages = ranks.all_gather(advantages, 1)
+        value_targets = value_targets.flatten(0, 1)
+        means = Means()
+        auxiliary_sums: dict[str, Any] = collections.defaultdict(float)
+        norms = torch.zeros((), device=device)
+        for minibatch in self._minibatches(*all_advantages.shape):
             scaled = advantages
-            if normalise_advantages:
-                dealt = all_advantages.flatten()[upload(minibatch, rollout.device)]
-                deviation, mean = torch.std_mean(dealt, correction=0)
+            if self._normalise_advantages:
+                deviation, mean = torch.std_mean(all_advantages.flatten()[upload(minibatch, device)], correction=0)
                 scaled = (advantages - mean) / (deviation + 1e-8)
-            optimiser.zero_grad()
-            for chunk in minibatches.chunks(upload(ranks.shard_indices(minibatch), rollout.device)):
-                terms = loss(take(rollout, chunk, scaled.flatten()[chunk], value_targets[chunk]))
-                _share_of_mean(terms, chunk.numel(), minibatch.numel()).backward()
-                means.add(terms, weight=chunk.numel())
-            for name, value, weight in auxiliary_losses(minibatch):
+            self._zero_gradients(parameters)
+            for chunk in minibatches.chunks(upload(ranks.shard_indices(minibatch), device)):
+                metrics = self.backward(chunk, scaled.flatten()[chunk], value_targets[chunk])
+                means.add(metrics, weight=chunk.numel())
+            self._kept_gradients |= {weight for weight in parameters if weight.grad is not None}
+            for name, value, weight in self._auxiliary_losses(minibatch):
                 (weight * value).backward()
                 auxiliary_sums[name] += value.detach()
             ranks.all_reduce_gradients(parameters)
-            norms += optimisers.clip_gradients(parameters, max_grad_norm)
-            optimiser.step()
-    totals = ranks.all_reduce_metrics(auxiliary_sums) | {"optimiser/grad_norm": norms}
-    per_step = {name: total / (epochs * num_minibatches) for name, total in totals.items()}
-    return means.peek(ranks) | per_step | {"optimiser/lr": optimiser.param_groups[0]["lr"]} | ranks.pop_metrics()
+            norms += optimisers.clip_gradients(parameters, self._max_grad_norm)
+            self._optimiser.step()
+        totals = ranks.all_reduce_metrics(auxiliary_sums) | {"optimiser/grad_norm": norms}
+        per_step = {name: total / (self._epochs * self._num_minibatches) for name, total in totals.items()}
+        lr = self._optimiser.param_groups[0]["lr"]
+        return means.peek(ranks) | per_step | {"optimiser/lr": lr} | ranks.pop_metrics()
+
+    def _minibatches(self, steps: int, num_envs: int) -> Iterator[Tensor]:
+        recurrent = self._rollout.first_state.shape[1] > 0
+        for _ in range(self._epochs):
+            yield from minibatches.plan(steps, num_envs, self._num_minibatches, self._shuffle, recurrent)
+
+    def _zero_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Those that `loss` reaches stay where they are, as a graph adds to them there."""
+        kept = [weight.grad for weight in parameters if weight in self._kept_gradients and weight.grad is not None]
+        if kept:
+            torch._foreach_zero_(kept)
+        for weight in parameters:
+            if weight not in self._kept_gradients:
+                weight.grad = None
+
+    def _backward(self, chunk: Tensor, advantages: Tensor, value_targets: Tensor) -> dict[str, Tensor | float]:
+        terms = self._loss(take(self._rollout, chunk, advantages, value_targets))
+        _share_of_mean(terms, chunk.numel(), self._minibatch_size).backward()
+        averaged = {name: mean_of(value) for name, value in terms.items()}
+        return {name: mean for name, mean in averaged.items() if mean is not None}
 
 
 def _share_of_mean(terms: Mapping[str, Tensor], chunk_size: int, minibatch_size: int) -> Tensor:

@@ -5,9 +5,10 @@ and use their own share, so that a run computes what one process would, and its 
 """
 
 import contextlib
+import datetime
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,8 +18,12 @@ from torch import Tensor, distributed, nn
 from atarilab.environments.shard import EnvFactory
 from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, UsageError
+from atarilab.system import signals
 
 T = TypeVar("T")
+
+PATIENCE = datetime.timedelta(minutes=10)
+"""How long a rank waits for the others before it ends the run."""
 
 
 class Ranks:
@@ -30,6 +35,7 @@ class Ranks:
         self._host_group = host_group
         self._seconds = 0.0
         self._since = time.monotonic()
+        self._wants_to_abandon: Callable[[], bool] | None = None
 
     def shard(self, values: Any, dim: int = 0) -> Any:
         """This rank's share of a list or tensor that has an entry for every environment along `dim`."""
@@ -62,6 +68,9 @@ class Ranks:
     def all_reduce_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """In one message. A rank that had no sample for a network adds zeros."""
         if self.world_size > 1:
+            goes_on = self._wants_to_abandon is None or self.all(not self._wants_to_abandon())
+            if not goes_on:
+                raise signals.Abandoned
             gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
             totals = self.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]))
             pieces = totals.split([gradient.numel() for gradient in gradients])
@@ -95,6 +104,15 @@ class Ranks:
     def all(self, condition: bool) -> bool:
         """Whether `condition` holds on every rank."""
         return bool(self.all_reduce(torch.tensor(int(condition))) == self.world_size)
+
+    @contextlib.contextmanager
+    def abandoning_together(self, wanted: Callable[[], bool]) -> Iterator[None]:
+        """Inside this block, once any rank has `wanted` it, all raise `Abandoned` when they next add gradients."""
+        self._wants_to_abandon = wanted
+        try:
+            yield
+        finally:
+            self._wants_to_abandon = None
 
     def pop_metrics(self) -> dict[str, float]:
         """The share of the time since the last call that went on communicating, waiting for others included."""
@@ -188,13 +206,14 @@ def refuse() -> None:
 
 @contextlib.contextmanager
 def joining(device: torch.device) -> Iterator[Ranks]:
-    """Meets the other ranks: over NCCL for tensors on a GPU, and over gloo for everything else."""
+    """Meets the other ranks: over NCCL, if there is one, for tensors on a GPU, and over gloo for everything else."""
     if launched() == 1:
         yield Ranks()
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    over_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    distributed.init_process_group("nccl" if over_nccl else "gloo", timeout=PATIENCE)
     try:
-        host_group = distributed.new_group(backend="gloo") if device.type == "cuda" else None
+        host_group = distributed.new_group(backend="gloo", timeout=PATIENCE) if over_nccl else None
         with as_current(Ranks(distributed.get_rank(), distributed.get_world_size(), host_group)) as ranks:
             yield ranks
     finally:

@@ -1,6 +1,7 @@
 """Scoring a player on whole games."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -77,8 +78,7 @@ def evaluate_if_due(
     A stop signal ends the run's block at once. The run is saved without the log point, so a resume evaluates again.
     With `as_episodes` these games are the run's only scores, and so there is always an evaluation at the end.
     """
-    config = run.config
-    assert isinstance(config, EvaluationConfig)
+    config: Any = run.config
     if not run.due(config.eval_steps or config.total_steps):
         return
     player = make_player()

@@ -7,14 +7,17 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from atarilab.errors import note, say
+from atarilab.errors import say
 from atarilab.kernels import convolutions, dense, switch
+from atarilab.learning import graphs
 from atarilab.learning.encoders import ImageEncoder
 from atarilab.learning.rollout import Rollout
 from atarilab.logs import progress
+from atarilab.system.contention import Contention
 
 _WEEK = 7 * 86_400
 _TIMED_ENVS = 32
+_TOLERABLE_WAITING = 0.3
 
 
 class Budgeted(Protocol):
@@ -24,11 +27,15 @@ class Budgeted(Protocol):
     def steps_left(self) -> int: ...
 
 
+def _note(text: str) -> None:
+    say(f"Note        {text}")
+
+
 def _image_encoders(network: nn.Module) -> list[ImageEncoder]:
     return [module for module in network.modules() if isinstance(module, ImageEncoder)]
 
 
-def kernels(networks: Mapping[str, nn.Module]) -> str:
+def kernels(networks: Mapping[str, nn.Module], cuda_graph: bool = False) -> str:
     """Which fast kernels are on, and how much of each network they take over."""
     if not switch.enabled:
         return "plain torch (--no-fast-kernels)"
@@ -43,6 +50,8 @@ def kernels(networks: Mapping[str, nn.Module]) -> str:
     used = [f"fast convolutions ({', '.join(shares)})"] if shares else []
     if any(isinstance(module, dense.Linear) for network in on_cpu.values() for module in network.modules()):
         used.append("oneDNN dense layers" if dense.use_onednn else "transposed dense layers")
+    if cuda_graph and any(graphs.applies(weight.device) for net in networks.values() for weight in net.parameters()):
+        used.append("CUDA graphs")
     return f"{' and '.join(used)}; --no-fast-kernels turns them off" if used else "plain torch"
 
 
@@ -59,9 +68,22 @@ def note_unread_pixels(networks: Mapping[str, nn.Module], can_pad: bool) -> None
             rows, columns = encoder.extent
             if rows < height or columns < width:
                 fix = "--pad-frames on would show it all" if can_pad else "Another --frame-size would show it all"
-                note(f"the {name} reads only the top left {rows}x{columns} of its {height}x{width} frames. {fix}.")
+                read = f"only the top left {rows}x{columns} of its {height}x{width} frames"
+                _note(f"the {name} network reads {read}. {fix}.")
             elif encoder.padding:
-                note(f"the {name} pads its {height}x{width} frames to {rows}x{columns}, so that it reads every pixel.")
+                _note(f"the {name} network pads its {height}x{width} frames to {rows}x{columns}, to read every pixel.")
+
+
+def note_if_cores_are_shared(contention: Contention) -> bool:
+    """Torch's threads meet after every operation, so each wait for a core holds up all of them. True if it was said."""
+    threads = torch.get_num_threads()
+    share = contention.share() if threads > 1 else 0.0
+    if share > _TOLERABLE_WAITING:
+        _note(
+            f"other programs are using this machine's cores, and {threads} threads that wait for each other can be "
+            f"many times slower than one. Stop this run, and resume it with --threads {threads // 2}."
+        )
+    return share > _TOLERABLE_WAITING
 
 
 @torch.no_grad()
@@ -81,7 +103,7 @@ def warn_if_slow(
     passes_per_step = 2 + 3.5 * epochs  # from profiles
     duration = run.steps_left / rollout.ranks.world_size * min(seconds) * passes_per_step
     if duration >= _WEEK:
-        say(
-            f"Note        this run would take weeks on this CPU (roughly {progress.format_duration(duration)}). "
+        _note(
+            f"this run would take weeks on this CPU (roughly {progress.format_duration(duration)}). "
             "For a first run without a GPU, use --config laptop."
         )

@@ -27,7 +27,7 @@ class RunConfig(Settings):
     init_note: Annotated[str, ADJUSTABLE] = ""
     """Said beside the scores. --init-from sets it if those weights come from train_route.py."""
     device: Annotated[str, ADJUSTABLE] = "auto"
-    """auto, cpu, cuda or cuda:N. auto is CUDA when there is a GPU."""
+    """auto, cpu, cuda, cuda:N or mps. auto is CUDA when there is a GPU."""
     max_minutes: Annotated[NonNegative, ADJUSTABLE] = 0.0
     """Save and stop after this many minutes; --resume goes on. 0 means no limit."""
     checkpoint_minutes: Annotated[NonNegative, ADJUSTABLE] = 5.0
@@ -38,6 +38,9 @@ class RunConfig(Settings):
     """Processes that step games, this one included. 0 means one per core. It never changes results."""
     fast_kernels: Annotated[bool, ADJUSTABLE] = dataclasses.field(default=True, kw_only=True)
     """Use atarilab's faster ways to compute standard layers. They change results by rounding only."""
+    deterministic: Annotated[bool, ADJUSTABLE] = dataclasses.field(default=False, kw_only=True)
+    """On a GPU, use only kernels that repeat exactly, and no CUDA graphs, so that a resumed run equals an unbroken one.
+    On a CPU it does anyway."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from atarilab.environments.games import Game
 from atarilab.errors import UsageError
-from atarilab.kernels import switch
 from atarilab.runs.run import Run
 from atarilab.system import signals
 
@@ -30,7 +29,7 @@ class Follower(Run):
         self.deadline = math.inf
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(self._stop)
-        self._stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
+        self._choose_kernels(self._stack)
         if "run" not in states:
             self.save()
         self._agree()
@@ -58,7 +57,7 @@ class Follower(Run):
         pass
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        pass
+        self._logged_step = self.step
 
     def save(self) -> None:
         self._take()

@@ -40,6 +40,10 @@ class Launch(contextlib.ExitStack):
             raise UsageError(
                 f"--num-envs {config.side_by_side} does not divide among {ranks.launched()} ranks. Change either."
             )
+        if ranks.launched() > 1 and config.values().get("eval_steps"):
+            raise UsageError(
+                "under torchrun, all ranks would wait for each evaluation. Drop --eval-steps, and use evaluate.py."
+            )
         self._algorithm = algorithm
         self._config = config
         self._run_dir = None if run_dir is None else Path(run_dir)

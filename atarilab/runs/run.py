@@ -15,7 +15,7 @@ from atarilab import launcher
 from atarilab.environments.games import Game
 from atarilab.errors import RunError, note, say
 from atarilab.kernels import switch
-from atarilab.learning import means
+from atarilab.learning import devices, means
 from atarilab.learning.ranks import SOLO, Ranks
 from atarilab.logs import progress, pyramid, visits, writer
 from atarilab.logs.scoreboard import SCORE_WINDOW, Scoreboard
@@ -23,6 +23,7 @@ from atarilab.runs import announcements, caller, checkpoints, folder, saving, so
 from atarilab.runs.config import RunConfig, imports_code, privileges
 from atarilab.storage import files
 from atarilab.system import signals
+from atarilab.system.contention import Contention
 
 _LONG_ITERATION = 5.0  # seconds
 _VISIT_MAP_SECONDS = 30.0
@@ -72,6 +73,7 @@ class Run:
         self._seconds = 0.0
         self._all_ranks_active = True
         self._left_out: set[str] = set()
+        self._contention: Contention | None = None
         self._visit_map_at = -math.inf
         self._mapped_games = 0
         self._log_sizes: dict[str, int] | None = None
@@ -93,7 +95,7 @@ class Run:
             resumed = self._saver.open(self.dir)
             self.step = resumed.step if resumed else 0
             folder.save_config(self.dir, self.config)
-            stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
+            self._choose_kernels(stack)
             if self.ranks.world_size > 1:
                 states = resumed.parts if resumed else {n: self.parts[n].state_dict() for n in self.init_kwargs}
                 self.ranks.broadcast((self.dir, self.config.values(), self.step, checkpoints.copy_on_host(states)))
@@ -156,6 +158,11 @@ class Run:
         return self._logged_step >= self.config.total_steps
 
     @property
+    def owes_log_point(self) -> bool:
+        """Whether steps have been taken since the last one."""
+        return self.step > self._logged_step
+
+    @property
     def steps_left(self) -> int:
         """Of the step budget."""
         return max(0, self.config.total_steps - self.step)
@@ -189,7 +196,7 @@ class Run:
         lines = {
             "Protocol": protocol,
             "Device": self._device_name,
-            "Kernels": announcements.kernels(self._networks),
+            "Kernels": announcements.kernels(self._networks, getattr(self.config, "cuda_graph", False)),
             "Memory": memory,
             "Training": privileges(self.config.values()),
         }
@@ -217,6 +224,7 @@ class Run:
         """Opens the progress bar. Steps/s is measured from here."""
         bar = progress.Progress("training", self.config.total_steps, self.step, self.deadline)
         self._bar = self._stack.enter_context(bar) if self.active else None
+        self._contention = Contention()
         self._last_point = (self.step, time.monotonic())
 
     def due(self, *periods: int) -> bool:
@@ -251,7 +259,11 @@ class Run:
         if long:
             self._fallback = checkpoints.copy_on_host(self._take())
         start = time.monotonic()
-        with self._stop.abandoning() if long else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if long and self.ranks.world_size > 1:  # a rank that left alone would keep the others waiting
+                stack.enter_context(self.ranks.abandoning_together(lambda: self.told_to_stop))
+            elif long:
+                stack.enter_context(self._stop.abandoning())
             yield
         self._iteration_seconds = time.monotonic() - start
         self._fallback = None
@@ -301,6 +313,9 @@ class Run:
         self._games_at_last_point = self.scoreboard.games
         if now - self._visit_map_at > _VISIT_MAP_SECONDS:
             self._write_visit_map()
+        if self._contention:
+            said = announcements.note_if_cores_are_shared(self._contention)
+            self._contention = None if said else self._contention
         self._show()
         self._caller.show({"step": self.step, "seconds": self.seconds, **point})
 
@@ -345,6 +360,11 @@ class Run:
         self._logged_step, self._games_at_last_point = state["last_point"]
         self.scoreboard.load_state_dict(state["scoreboard"])
         self.visit_map.load_state_dict(state["atlas"])
+
+    def _choose_kernels(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
+        if self.config.deterministic:
+            stack.enter_context(devices.deterministic())
 
     def _agree(self) -> None:
         if self.ranks.world_size > 1:

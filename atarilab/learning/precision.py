@@ -1,0 +1,23 @@
+"""Mixed precision. bfloat16 keeps 8 bits of a number, which is too few for values, logits and Q-values."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+WITHOUT_FLOAT64 = {"mps"}
+"""Kinds of device."""
+
+
+def bfloat16(device: torch.device, on: bool) -> contextlib.AbstractContextManager[object]:
+    """If `on`, convolutions and dense layers inside this block compute in bfloat16."""
+    return torch.autocast(device.type, torch.bfloat16) if on else contextlib.nullcontext()
+
+
+def in_float32(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`layer(x)`, outside any such block. Converting its output afterwards would come too late."""
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return layer(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return layer(x.float())
