@@ -1,4 +1,4 @@
-"""A run's logs: metrics.jsonl, episodes.csv, evaluations.csv and TensorBoard events."""
+"""A run's logs: metrics.jsonl, episodes.csv, evaluations.csv, TensorBoard events and, with a tracker, W&B."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from atarilab.environments.games import Game
 from atarilab.logs import reading, rewinding
 from atarilab.logs.reading import EPISODES, EVALUATIONS, METRICS
+from atarilab.logs.tracker import Tracker
 from atarilab.opencv import cv2
 
 
@@ -38,6 +39,8 @@ class Logs:
         if any(run_dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
         self.tensorboard = SummaryWriter(str(run_dir), purge_step=step + 1)
+        self.tracker: Tracker | None = None
+        """It gets a copy of each log point and picture."""
 
     def _append(self, name: str, step: int, line: bytes) -> None:
         self._files[name].write(line)
@@ -66,11 +69,15 @@ class Logs:
         for name, value in point.items():
             self.tensorboard.add_scalar(name, value, step)
         self._flush()
+        if self.tracker:
+            self.tracker.write_point({"step": step, **point})
 
     def write_image(self, name: str, png: bytes, step: int) -> None:
         """A picture, for TensorBoard."""
         pixels: Any = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)
         self.tensorboard.add_image(name, np.flip(pixels, 2), step, dataformats="HWC")
+        if self.tracker:
+            self.tracker.write_image(name, np.flip(pixels, 2), step)
 
     def _flush(self) -> None:
         self.tensorboard.flush()
