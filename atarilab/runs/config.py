@@ -41,6 +41,10 @@ class RunConfig(Settings):
     deterministic: Annotated[bool, ADJUSTABLE] = dataclasses.field(default=False, kw_only=True)
     """On a GPU, use only kernels that repeat exactly, and no CUDA graphs, so that a resumed run equals an unbroken one.
     On a CPU it does anyway."""
+    wandb: Annotated[bool, ADJUSTABLE] = dataclasses.field(default=False, kw_only=True)
+    """Also log to Weights & Biases (pip install wandb). Its own variables apply, such as WANDB_PROJECT."""
+    wandb_video_minutes: Annotated[NonNegative, ADJUSTABLE] = dataclasses.field(default=60.0, kw_only=True)
+    """With --wandb, minutes of training between videos of the agent, with one more at the end. 0 means none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,7 +17,7 @@ from atarilab.errors import RunError, note, say
 from atarilab.kernels import switch
 from atarilab.learning import devices, means
 from atarilab.learning.ranks import SOLO, Ranks
-from atarilab.logs import progress, pyramid, visits, writer
+from atarilab.logs import progress, pyramid, tracker, visits, writer
 from atarilab.logs.scoreboard import SCORE_WINDOW, Scoreboard
 from atarilab.runs import announcements, caller, checkpoints, folder, saving, sources
 from atarilab.runs.config import RunConfig, imports_code, privileges
@@ -79,11 +79,14 @@ class Run:
         self._log_sizes: dict[str, int] | None = None
         self._stop = signals.StopRequest()
         self._caller = caller.attach(self)
+        self._crashed = False
         self._bar: progress.Progress | None = None
         self._iteration_seconds = math.inf
         self._fallback: checkpoints.Checkpoint | None = None
 
     def __enter__(self) -> Self:
+        if self.config.wandb:
+            tracker.require()
         if self.config.init_from and not (self._requested_dir and checkpoints.present(self._requested_dir)):
             self._saver.load_weights(files.expand(self.config.init_from))
         for name in self.init_kwargs:  # one that cannot be saved is refused before a folder is made
@@ -102,6 +105,8 @@ class Run:
             stack.enter_context(self._stop)
             self.logs = writer.Logs(self.dir, self._logged_step, self._log_sizes, checkpoint_step=self.step)
             stack.callback(self.logs.close)
+            if self.config.wandb:
+                self._start_tracker(stack)
             now = time.monotonic()
             self._origin = now - self._seconds
             self._last_point = (self.step, now)
@@ -122,6 +127,7 @@ class Run:
     def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, _: object) -> bool:
         if isinstance(error, Stopped):
             error = None
+        self._crashed = error is not None and not isinstance(error, signals.Abandoned)
         with self._stack:
             if isinstance(error, FloatingPointError):
                 raise self._diverged(str(error)) from None
@@ -340,6 +346,8 @@ class Run:
             self.logs.write_image("maps/pyramid", picture, self.step)
         self._mapped_games = self.scoreboard.games
         self._saver.write_latest(self._take())
+        if self.logs.tracker:
+            self.logs.tracker.note_checkpoint(self.step, self._seconds, self.finished)
         self._write_visit_map()
         self._saved_at = time.monotonic()
 
@@ -365,6 +373,17 @@ class Run:
         stack.enter_context(switch.fast_kernels(self.config.fast_kernels))
         if self.config.deterministic:
             stack.enter_context(devices.deterministic())
+
+    def _start_tracker(self, stack: contextlib.ExitStack) -> None:
+        started = tracker.Tracker(
+            self.dir,
+            config={"algorithm": self.algorithm, "script": self._saver.script.label, **self.config.values()},
+            seconds=self._seconds,
+            video_minutes=self.config.wandb_video_minutes,
+            told_to_stop=lambda: self.told_to_stop,
+        )
+        stack.callback(lambda: started.close(self._crashed))
+        self.logs.tracker = started
 
     def _agree(self) -> None:
         if self.ranks.world_size > 1:
