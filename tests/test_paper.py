@@ -113,6 +113,12 @@ def test_the_table_shows_gaps_unequal_seeds_and_small_numbers():
     assert tables.latex_text("[a]--b") == "{[}a{]}-{}-b"
 
 
+def test_a_new_name_does_not_hide_a_methods_privileges():
+    change_config(write_run("runs/a", [1], 300), search_steps=100, eval_games=1)
+    table = tables.build(lines(label=(("runs/a", "Ours"),)), "Score")
+    assert "Score, in one run. The training of Ours used emulator restores" in table.caption
+
+
 def test_any_metric_is_compared_and_a_misspelt_one_is_named(capsys):
     for seed in (1, 2):
         log(write_run(f"runs/{seed}", [1], 300, seed=seed), {"rooms/total": [0, seed, 5 * seed]})

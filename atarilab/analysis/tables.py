@@ -10,6 +10,7 @@ from typing import NamedTuple
 from atarilab.analysis import curves, references
 from atarilab.analysis.curves import ALL_GAMES, Band, Line
 from atarilab.logs import sheets
+from atarilab.runs.config import privileges
 
 _IQM = "IQM, human-normalised"
 _LATEX = str.maketrans(
@@ -59,6 +60,19 @@ def _cell(band: Band, spec: str) -> Cell:
     return Cell(estimate=estimate, low=low, high=high, runs=band.runs)
 
 
+def _remarks(found: Sequence[Line]) -> list[str]:
+    """What sets a method's numbers apart, whatever the user has named it."""
+    runs = {line.label: line.seeds[0].run for line in found if line.seeds}
+    remarks = []
+    for label, run in runs.items():
+        used = privileges(run.config)
+        if used and used not in label:
+            remarks.append(f"The training of {label} {used}.")
+        if run.follows_route:
+            remarks.append(f"The scores of {label} are those of its evaluations.")
+    return remarks
+
+
 def build(found: Sequence[Line], measure: str) -> Table:
     """The last point of each line. `measure` says what a run's number is."""
     methods = list(dict.fromkeys(line.label for line in found))
@@ -69,10 +83,9 @@ def build(found: Sequence[Line], measure: str) -> Table:
         cells = [_cell(bands[method], spec) if method in bands else None for method in methods]
         rows[_IQM if panel == ALL_GAMES else panel] = cells
     counts = {line.band.runs for line in found if line.band and line.panel != ALL_GAMES}
-    if counts == {1}:
-        return Table(methods, rows, caption=f"{measure}, in one run.", counts_runs=False)
     runs = min(counts) if len(counts) == 1 else "n"
-    caption = f"{measure}: the mean of {runs} runs, with its 95% bootstrap interval."
+    summary = ", in one run." if runs == 1 else f": the mean of {runs} runs, with its 95% bootstrap interval."
+    caption = " ".join([measure + summary, *_remarks(found)])
     return Table(methods, rows, caption=caption, counts_runs=len(counts) > 1)
 
 
