@@ -23,11 +23,13 @@ COMMANDS = {
     "report": "write a page that says whether a run is stuck, and why",
     "compare": "draw the learning curves of many runs",
     "sweep": "train a grid of games, seeds and settings",
+    "check": "test every trainer on this machine, and time it",
 }
 IN_PACKAGE = {
     "report": "atarilab.analysis.report",
     "compare": "atarilab.analysis.compare",
     "sweep": "atarilab.sweeps.sweep",
+    "check": "atarilab.checks.check",
 }
 """The commands that are not scripts, and their modules."""
 

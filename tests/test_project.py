@@ -27,7 +27,7 @@ TOP_LEVEL = {*SCRIPTS, *SHARED}
 """The project's own. A user's scripts may lie beside them."""
 LAYERS = [
     *("errors", "opencv", "launcher", "storage", "system", "config", "environments", "kernels", "learning"),
-    *("exploration", "routes", "logs", "runs", "playing", "analysis", "sweeps", "api"),
+    *("exploration", "routes", "logs", "runs", "playing", "analysis", "sweeps", "checks", "api"),
 ]
 
 
