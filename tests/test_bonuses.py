@@ -203,7 +203,7 @@ def test_every_bonus_trains_logs_and_resumes_exactly(trainer, bonus):
 
 
 def test_the_example_in_the_docs_is_the_one_that_is_tested_and_it_learns():
-    assert (ROOT / "examples" / "my_bonus.py").read_text() in (ROOT / "docs" / "exploration.md").read_text()
+    assert (ROOT / "examples" / "my_bonus.py").read_text() in (ROOT / "docs" / "own-bonus.md").read_text()
     train("rnd", "run", EXAMPLE, "--env", "toys:Lock-v0", "--lr", "0.01", "--predictor-share", "1", "--epochs", "4")
     assert points("run")[-1]["bonus/raw"] < points("run")[0]["bonus/raw"] / 2
 

@@ -72,5 +72,7 @@ def parse(default: T, argv: Sequence[str] | None, description: str | None) -> T:
     if unknown:
         known = [settings.flag(field.name) for field in dataclasses.fields(fields)]
         hint = suggest(unknown[0], known) if unknown[0].startswith("-") else " Switches take no value: --x or --no-x."
+        if isinstance(default, settings.Settings):
+            hint = default.hint(unknown[0].removeprefix("--").replace("-", "_")) or hint
         raise UsageError(f"unknown argument {unknown[0]}.{hint} See --help.")
     return parsed

@@ -25,14 +25,25 @@ def find_preset(name: str, presets: Path) -> Path:
 
 
 def read_preset(
-    name: str, presets: Path, cls: type[Settings] | None = None, _seen: tuple[Path, ...] = ()
+    name: str,
+    presets: Path,
+    cls: type[Settings] | None = None,
+    _seen: tuple[Path, ...] = (),
+    *,
+    chosen: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The settings that `--config name` means. A file's `extends` names a preset, or a file beside it, to build on."""
+    """The settings that `--config name` means. A file's `extends` names a preset, or a file beside it, to build on.
+
+    `cls` checks them. If the run's `chosen` settings replace a file's bonus, that bonus's own settings are left out.
+    """
     path = find_preset(name, presets)
     if path.resolve() in _seen:
         raise UsageError(f"{path} extends itself. Remove one `extends`.")
     values = read_toml(path)
     base = values.pop("extends", None)
+    if cls and chosen:
+        left_behind = cls.left_behind(read_preset(name, presets), chosen)
+        values = {key: value for key, value in values.items() if key not in left_behind}
     for key, value in values.items():
         try:
             if cls:
@@ -42,7 +53,8 @@ def read_preset(
     if base is None:
         return values
     beside = path.parent / str(base)
-    return read_preset(str(beside if beside.is_file() else base), presets, cls, (*_seen, path.resolve())) | values
+    base_name = str(beside if beside.is_file() else base)
+    return read_preset(base_name, presets, cls, (*_seen, path.resolve()), chosen=chosen) | values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Typed, range-checked settings: the base of every config dataclass."""
 
-import copy
 import dataclasses
 import decimal
 import functools
@@ -141,7 +140,9 @@ class Settings:
         """`value` as the setting `name` takes it. An unknown name or a bad value is refused."""
         known = _fields(cls)
         if name not in known:
-            raise UsageError(f"unknown setting {name!r}.{suggest(name, known)} --help lists them all.")
+            raise UsageError(
+                f"unknown setting {name!r}.{cls.hint(name) or suggest(name, known)} --help lists them all."
+            )
         kind, markers = known[name]
         converted = convert(name, value, kind)
         for marker in markers:
@@ -152,8 +153,27 @@ class Settings:
         return converted
 
     @classmethod
+    def extended_for(cls, values: Mapping[str, Any]) -> type[Self]:
+        """This class, with any settings that `values` bring along, as a bonus brings its own. It may run their file."""
+        return cls
+
+    @classmethod
+    def left_behind(cls, values: Mapping[str, Any], chosen: Mapping[str, Any]) -> set[str]:
+        """Those of `values` that were brought along by a choice that `chosen` replaces. This runs no file."""
+        return set()
+
+    @classmethod
+    def hint(cls, name: str) -> str:
+        """A sentence on the choice that would bring along the unknown setting `name`, or nothing."""
+        return ""
+
+    @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """The defaults with `values` on top. Unknown keys are refused."""
+        return cls.extended_for(values)._from_known(values)
+
+    @classmethod
+    def _from_known(cls, values: Mapping[str, Any]) -> Self:
         return cls(**{name: cls.read(name, value) for name, value in values.items()})
 
     @classmethod
@@ -164,13 +184,13 @@ class Settings:
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> Self:
-        """As `from_values`, for the settings of a run that may be older than some of them."""
-        return cls.from_values(cls.former_values() | dict(values))
+        """As `from_values`, for the settings of a run that may be older than some of them. It runs no file."""
+        return cls._from_known(cls.former_values() | dict(values))
 
     @classmethod
     def draft(cls, values: Mapping[str, Any]) -> Self:
         """As `from_values`, but without asking whether the settings go together: more may yet be put on top."""
-        settings = copy.copy(cls())
+        settings = cls()
         for name, value in values.items():
             object.__setattr__(settings, name, cls.read(name, value))
         return settings
@@ -184,6 +204,11 @@ class Settings:
     def subset_of(cls, values: Mapping[str, Any]) -> Self:
         """This class's share of a larger config."""
         return cls(**{name: values[name] for name in _fields(cls) if name in values})
+
+    def extended(self) -> Self:
+        """With the defaults of any settings that these bring along and lack."""
+        cls = self.extended_for(vars(self))
+        return self if cls is type(self) else cls.subset_of(vars(self))
 
     def values(self) -> dict[str, Any]:
         """Every setting, as plain values."""

@@ -1,5 +1,6 @@
 """The interface between an exploration bonus and the trainers. Subclass `Bonus` to write your own."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from atarilab.learning import encoders
 from atarilab.learning.normalisers import ObsNormaliser
 from atarilab.storage import plain
 
-_MODULE_FIELDS = {*vars(nn.Module()), "setup", "_stateful_at_first"}
+_MODULE_FIELDS = {*vars(nn.Module()), "setup", "_stateful_at_first", "_settings_at_first"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +29,26 @@ class Setup:
     per_action: bool
     """Pay for taking an action in a state, rather than for arriving in a state."""
     config: BonusConfig
+    """Every setting of the run is an attribute of it, a field that a copied script has added too."""
     make_encoder: Callable[..., encoders.Encoder] | None = None
     """`models.make_encoder`, which the trainers hand in."""
     pad_frames: str = "off"
+    """`--pad-frames`, for `encoder`."""
+    obs_shape: tuple[int, ...] = ()
+    """Of a whole observation: (S * C, H, W) for a stack of S frames. By default, `frame_shape`."""
+    num_envs: int = 1
+    """Environments that are played side by side."""
+    settings: Any = None
+    """An instance of the bonus's own `Settings`. None stands for its defaults."""
 
-    def encoder(self, slope: float = 0.0) -> encoders.Encoder:
-        """A new `--bonus-encoder` for these frames. A `slope` makes its ReLUs leaky."""
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "obs_shape", self.obs_shape or self.frame_shape)
+
+    def encoder(self, slope: float = 0.0, *, stacked: bool = False) -> encoders.Encoder:
+        """A new `--bonus-encoder` for `States.frames` or, if `stacked`, `States.obs`. A `slope` makes it leaky."""
         make_encoder = self.make_encoder or released_encoders.build
-        return make_encoder(self.config.bonus_encoder, self.frame_shape, slope, self.pad_frames)
+        shape = self.obs_shape if stacked else self.frame_shape
+        return make_encoder(self.config.bonus_encoder, shape, slope, self.pad_frames)
 
 
 class _Lazy:
@@ -58,6 +71,8 @@ class States(_Lazy):
 
     frames: Tensor
     """[B, *frame_shape] The newest frame of each observation, on the training device."""
+    obs: Tensor
+    """[B, *obs_shape] The whole stack of frames, newest last, as the agent sees it."""
     keys: Tensor
     """[B] What `Bonus.key` gave for them, on the host."""
     envs: list[int]
@@ -74,14 +89,20 @@ class Transitions(_Lazy):
     """[B], or [B, D] if they are continuous."""
     next_state: States
     """Where each step truly led, even if that ended its episode."""
+    starts: Tensor
+    """[B] The step is the first of its episode."""
     terminated: Tensor
+    """[B] It ended its episode, by the game's rules."""
     truncated: Tensor
+    """[B] It ended its episode, by a time limit."""
+    episodic: Tensor
+    """[B] In `Bonus.reward` and `Bonus.loss` only: what `Bonus.episodic` gave when they happened."""
     precomputed: Tensor | None
     """In `Bonus.loss` only: what `Bonus.precompute` gave for them, or None."""
 
 
 class Bonus(nn.Module):
-    """A reward for novelty. Only `reward` must be defined.
+    """A reward for novelty. It must define `reward`, `episodic` or both.
 
     The trainer normalises and logs it, and saves parameters, buffers and plain attributes in its checkpoints.
     """
@@ -90,15 +111,35 @@ class Bonus(nn.Module):
     """What it can be paid for: "state", "action" or both. Of both, train_dqn.py takes the first by default."""
     has_scale: ClassVar[bool] = False
     """Whether its size has a meaning, as 1 / sqrt(count) has. By default train_dqn.py then leaves it unnormalised."""
+    Settings: ClassVar[Any] = None
+    """A dataclass, whose fields become settings of the run. The field `ridge` of the class `E3B` is `--e3b-ridge`."""
+    settings: Any
+    """The run's instance of `Settings`, if there is such a class."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
+        if self.Settings is not None:
+            self._settings_at_first = self.Settings() if setup.settings is None else setup.settings
+            self.settings = copy.copy(self._settings_at_first)
         self.obs_normaliser: ObsNormaliser | None = None
         """If there is one, the trainer keeps its statistics up to date."""
 
     def reward(self, steps: Transitions) -> Tensor:
-        """[B] The bonus of `steps` as things now stand. It must change nothing: a replayed step is asked again."""
+        """[B] The bonus of `steps` as things now stand. It must change nothing: a replayed step is asked again.
+
+        By default, it is what `episodic` gave.
+        """
+        if not self.defines("episodic"):
+            raise NotImplementedError
+        return steps.episodic
+
+    def episodic(self, steps: Transitions) -> Tensor:
+        """[num_envs] A float for a new step of every environment, from a memory that this may change.
+
+        It is called once for each step, in order, after `visit`, and row b is always environment b. Clear a memory
+        where `steps.starts`. The float is stored with the step, and comes back as `steps.episodic`.
+        """
         raise NotImplementedError
 
     def key(self, states: States) -> Tensor:
@@ -133,8 +174,18 @@ class Bonus(nn.Module):
         """Those that the trainer's optimiser is given."""
         return [weight for weight in self.parameters() if weight.requires_grad and self.defines("loss")]
 
+    @property
+    def loose_kwargs(self) -> tuple[str, ...]:
+        """The arguments of `catalogue.build` that may differ in a run that starts from this bonus's weights."""
+        return ("run_settings", "obs_shape") if self.defines("episodic") else ("run_settings", "obs_shape", "num_envs")
+
     def get_extra_state(self) -> dict[str, Any]:
-        state = plain.attributes(self, skip=_MODULE_FIELDS)
+        skip = _MODULE_FIELDS
+        if self.Settings is not None and isinstance(self.settings, self.Settings):
+            if dataclasses.astuple(self.settings) != dataclasses.astuple(self._settings_at_first):
+                raise UsageError(f"{type(self).__name__} has changed its settings. Keep what changes in an attribute.")
+            skip = skip | {"settings"}
+        state = plain.attributes(self, skip=skip)
         count = plain.count_stateful(state)
         if count > vars(self).setdefault("_stateful_at_first", count):
             raise UsageError(f"{type(self).__name__} has gained an object with a state_dict(). Make it in __init__.")
@@ -149,4 +200,11 @@ def checked(values: Any, count: int, device: torch.device | None = None, dtype: 
     tensor = torch.as_tensor(values)
     if tensor.shape != (count,):  # [B, 1] would silently broadcast
         raise UsageError(f"the bonus gave shape {list(tensor.shape)} for {count} samples. It must give [{count}].")
+    if dtype == torch.long and tensor.is_floating_point():
+        fractional = tensor[tensor.long() != tensor]
+        if len(fractional):
+            raise UsageError(
+                f"the bonus's key() gave the float {fractional[0].item():g}, and a key is an integer. "
+                "To pay a float for a step as it happens, return it from episodic()."
+            )
     return tensor.to(device or "cpu", dtype)

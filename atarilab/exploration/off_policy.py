@@ -1,4 +1,7 @@
-"""Applying a bonus to a replay. Rewards and optimism are recomputed whenever a step is drawn, so none goes stale."""
+"""Applying a bonus to a replay. Rewards and optimism are recomputed whenever a step is drawn, so none goes stale.
+
+Only what `Bonus.key` and `Bonus.episodic` gave is stored with a step.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +41,9 @@ class ReplayBonus:
     def keys(self, obs: np.ndarray, envs: np.ndarray, starts: bool) -> np.ndarray:
         """The keys of the observations `obs[envs]`."""
         frames = obs[envs, -self.bonus.setup.frame_shape[0] :]
-        states = States(frames=lambda: transfer.upload(frames, self._device), envs=envs.tolist(), starts=starts)
+        states = States(
+            frames=lambda: self._upload(frames), obs=lambda: self._upload(obs[envs]), envs=envs.tolist(), starts=starts
+        )
         return checked(self.bonus.key(states), len(envs), dtype=torch.long).numpy()
 
     def step_keys(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +60,10 @@ class ReplayBonus:
     def visit(self, slots: np.ndarray) -> None:
         """Notes the steps just stored, one of each environment."""
         with torch.no_grad():
-            self.bonus.visit(self._transitions(slots))
+            steps = self._transitions(slots, are_new=True)
+            self.bonus.visit(steps)
+            if self.bonus.defines("episodic"):
+                self._replay.set_episodic(slots, checked(self.bonus.episodic(steps), len(slots)).numpy())
         self._fresh += slots.tolist()
         size = self._config.bonus_batch
         while len(self._fresh) >= size:
@@ -128,16 +136,22 @@ class ReplayBonus:
     def _states(self, slots: np.ndarray) -> States:
         replay = self._replay
         return States(
-            frames=lambda: self._upload(replay.frames(slots)), keys=lambda: torch.from_numpy(replay.keys(slots))
+            frames=lambda: self._upload(replay.frames(slots)),
+            obs=lambda: self._upload(replay.obs(slots)),
+            keys=lambda: torch.from_numpy(replay.keys(slots)),
         )
 
-    def _transitions(self, slots: np.ndarray) -> Transitions:
+    def _transitions(self, slots: np.ndarray, are_new: bool = False) -> Transitions:
         replay = self._replay
+        has_episodic = self.bonus.defines("episodic") and not are_new
+        stored = {"episodic": lambda: self._upload(replay.episodic(slots))} if has_episodic else {}
         return Transitions(
             state=self._states(slots),
             next_state=lambda: self._states(replay.following(slots)),
             actions=lambda: self._upload(replay.actions(slots)),
+            starts=lambda: self._upload(replay.starts(slots)),
             terminated=lambda: self._upload(replay.endings(slots)[0]),
             truncated=lambda: self._upload(replay.endings(slots)[1]),
             precomputed=None,
+            **stored,
         )

@@ -1,5 +1,6 @@
 """Applying a bonus to a rollout: its rewards, and the losses that train it."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ class RolloutBonus:
 
     def __init__(self, bonus: Bonus, rollout: Rollout, share: float, ranks: Ranks | None = None) -> None:
         ranks = ranks or rollout.ranks
-        if ranks.world_size > 1 and (bonus.defines("key") or bonus.defines("visit")):
+        if ranks.world_size > 1 and any(map(bonus.defines, ("key", "visit", "episodic"))):
             name = bonus.setup.config.bonus
             raise UsageError(
                 f"--bonus {name} keeps a memory that ranks cannot share. Run it in one process, or use rnd."
@@ -36,6 +37,7 @@ class RolloutBonus:
         self._keys = torch.zeros(2, self._length, self._num_envs, dtype=torch.long)  # of each state, and of its next
         self._current: Tensor | None = None  # the keys of the observations that the next rollout starts from
         self._precomputed: Tensor | None = None
+        self._episodic: Tensor | None = None  # by flat index, once the whole rollout has been visited
         order = torch.arange(self._length * self._num_envs).view(self._length, self._num_envs)
         self._by_time = order
         self._by_env = order.T.flatten().split(minibatches.chunk_size(self._device))
@@ -45,9 +47,8 @@ class RolloutBonus:
         """[T, B] The raw bonus, read once the whole rollout has been visited."""
         if self.bonus.defines("key"):
             self._compute_keys()
-        if self.bonus.defines("visit"):
-            for row in self._by_time:
-                self.bonus.visit(self._take(row))
+        if self.bonus.defines("visit") or self.bonus.defines("episodic"):
+            self._visit()
         rewards = [checked(self.bonus.reward(self._take(chunk)), len(chunk), self._device) for chunk in self._by_env]
         return torch.cat(rewards).view(self._num_envs, self._length).T
 
@@ -96,21 +97,40 @@ class RolloutBonus:
     def _newest(self, obs: Tensor) -> Tensor:
         return obs[:, -self.bonus.setup.frame_shape[0] :]
 
+    def _next_obs(self, obs: Tensor, next_frames: Tensor) -> Tensor:
+        """The stacks that steps from `obs` led to, before any reset."""
+        return torch.cat([obs[:, next_frames.shape[1] :], next_frames], 1)
+
+    def _visit(self) -> None:
+        self._episodic = None
+        episodic = []
+        for row in self._by_time:
+            steps = self._take(row)
+            self.bonus.visit(steps)
+            if self.bonus.defines("episodic"):  # the copy is in case the bonus goes on to change that tensor
+                episodic.append(checked(self.bonus.episodic(steps), len(row), self._device).clone())
+        self._episodic = torch.cat(episodic) if episodic else None
+
     def _compute_keys(self) -> None:
         obs = self._rollout.obs.all
         everyone = list(range(self._num_envs))
 
-        def keys(frames: Tensor, envs: list[int], starts: bool) -> Tensor:
-            return checked(self.bonus.key(States(frames=frames, envs=envs, starts=starts)), len(envs), dtype=torch.long)
+        def keys(states: States) -> Tensor:
+            return checked(self.bonus.key(states), len(states.envs), dtype=torch.long)
 
-        current = keys(self._newest(obs[0]), everyone, True) if self._current is None else self._current
+        def first_keys(first_obs: Tensor, envs: list[int]) -> Tensor:
+            return keys(States(frames=self._newest(first_obs), obs=first_obs, envs=envs, starts=True))
+
+        current = first_keys(obs[0], everyone) if self._current is None else self._current
         for t, ended in enumerate(self._rollout.starts[1:].cpu()):
             self._keys[0, t] = current
-            current = keys(self._next_frames.all[t], everyone, False)
+            frames = self._next_frames.all[t]
+            next_obs = functools.partial(self._next_obs, obs[t], frames)
+            current = keys(States(frames=frames, obs=next_obs, envs=everyone, starts=False))
             self._keys[1, t] = current
             envs = ended.nonzero()[:, 0].tolist()
             if envs:
-                current[envs] = keys(self._newest(obs[t + 1, envs]), envs, True)
+                current[envs] = first_keys(obs[t + 1, envs], envs)
         self._current = current
 
     def _take(self, on_host: Tensor) -> Transitions:
@@ -118,11 +138,23 @@ class RolloutBonus:
         rollout = self._rollout
         keys = self._keys.flatten(1)
         indices = transfer.upload(on_host, self._device)
+        episodic = self._episodic
+        stored = {} if episodic is None else {"episodic": lambda: episodic[indices]}
         return Transitions(
-            state=States(frames=lambda: self._newest(rollout.obs.take(indices)), keys=lambda: keys[0, on_host]),
-            next_state=States(frames=lambda: self._next_frames.take(indices), keys=lambda: keys[1, on_host]),
+            state=States(
+                frames=lambda: self._newest(rollout.obs.take(indices)),
+                obs=lambda: rollout.obs.take(indices),
+                keys=lambda: keys[0, on_host],
+            ),
+            next_state=States(
+                frames=lambda: self._next_frames.take(indices),
+                obs=lambda: self._next_obs(rollout.obs.take(indices), self._next_frames.take(indices)),
+                keys=lambda: keys[1, on_host],
+            ),
+            starts=lambda: rollout.starts.flatten()[indices],
             actions=lambda: rollout.actions.flatten(0, 1)[indices],
             terminated=lambda: rollout.terminated.flatten()[indices],
             truncated=lambda: (rollout.starts[1:] & ~rollout.terminated).flatten()[indices],
             precomputed=lambda: None if self._precomputed is None else self._precomputed[indices],
+            **stored,
         )

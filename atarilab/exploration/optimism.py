@@ -48,8 +48,8 @@ def unstored(bonus: Bonus, obs: Tensor) -> States:
     """Observations [B, ...] from outside training, such as an evaluation's."""
     frames = obs[:, -bonus.setup.frame_shape[0] :]
     envs = list(range(len(obs)))
-    fresh = States(frames=frames, envs=envs, starts=False)
-    return States(frames=frames, keys=lambda: checked(bonus.key(fresh), len(obs), dtype=torch.long))
+    fresh = States(frames=frames, obs=obs, envs=envs, starts=False)
+    return States(frames=frames, obs=obs, keys=lambda: checked(bonus.key(fresh), len(obs), dtype=torch.long))
 
 
 def in_evaluation(config: ReplayBonusConfig, bonus: Bonus | None) -> Callable[[Tensor], Tensor] | None:

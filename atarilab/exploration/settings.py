@@ -1,26 +1,37 @@
 """The settings of the exploration methods, which become flags of the trainers that use them."""
 
 import dataclasses
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
+from atarilab.config import extensions, settings
 from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount, Range, Settings, Switch
+from atarilab.errors import UsageError
+
+
+def prefix(bonus: str) -> str:
+    """What the names of a bonus's own settings start with: e3b_ for e3b or mine.py:E3B, my_bonus_ for MyBonus."""
+    class_name = bonus.rpartition(":")[2]
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", class_name).lower().strip("_") + "_"
 
 
 @dataclasses.dataclass(frozen=True)
 class BonusConfig(Settings):
-    """Which bonus, and each one's own settings."""
+    """Which bonus, and its settings. The fields of a bonus's own `Settings` are added to these when it is chosen."""
 
     bonus: str = "none"
-    """none, rnd, noveld, simhash, cells, dora, or your own class as my_file.py:MyBonus."""
+    """none, rnd, noveld, icm, e3b, simhash, cells, dora, or your own class as my_file.py:MyBonus. Given with --help,
+    it adds that bonus's own settings to this list."""
     bonus_per: Literal["auto", "state", "action"] = "auto"
     """Pay for arriving in a state, or for taking an action in one. auto: per state if the bonus allows it, except that
     train_dqn.py takes the first of the bonus's `per`, which for simhash and cells is per action."""
     bonus_encoder: str = "nature"
-    """The encoder of the networks of rnd, noveld and dora: any that --encoder takes."""
+    """The encoder of the networks of rnd, noveld, icm, e3b and dora: any that --encoder takes."""
     bonus_features: Annotated[int, Range(1, 2**16)] = 512
-    """The width of those networks, and the outputs of RND's target."""
+    """The width of the networks of rnd, noveld and dora, and the outputs of RND's target."""
     whiten_bonus: bool = True
-    """Standardise each pixel of the input of rnd and noveld."""
+    """Standardise each pixel of the input of rnd, noveld, icm and e3b."""
     whiten_clip: Positive = 5.0
     """Whitened pixels are clipped to plus or minus this."""
     noveld_alpha: NonNegative = 0.5
@@ -47,6 +58,50 @@ class BonusConfig(Settings):
     """Steps between those updates."""
     dora_target_steps: PositiveCount = 1000
     """Steps between copies into their target network."""
+
+    def __new__(cls, *_: Any, **values: Any) -> Self:
+        """So that `Config(bonus="e3b", e3b_ridge=0.5)` works, and `dataclasses.replace` with it."""
+        known = settings.kinds(cls).keys()
+        extended = cls if values.keys() <= known else cls.extended_for(values)
+        if issubclass(extended, cls):
+            return super().__new__(extended)
+        replaced = known - settings.kinds(extended).keys()
+        return extended(**{name: value for name, value in values.items() if name not in replaced})
+
+    @classmethod
+    def extended_for(cls, values: Mapping[str, Any]) -> type[Self]:
+        from atarilab.exploration import catalogue  # which imports this file
+
+        bonus = values.get("bonus", cls.bonus)
+        base = extensions.origin(cls)
+        return catalogue.config_class(base, bonus) if isinstance(bonus, str) and bonus != "none" else base
+
+    @classmethod
+    def left_behind(cls, values: Mapping[str, Any], chosen: Mapping[str, Any]) -> set[str]:
+        bonus = str(values.get("bonus", cls.bonus))
+        if bonus == chosen.get("bonus", bonus):
+            return set()
+        return {name for name in values.keys() - settings.kinds(cls).keys() if name.startswith(prefix(bonus))}
+
+    @classmethod
+    def hint(cls, name: str) -> str:
+        from atarilab.exploration import catalogue
+
+        base = extensions.origin(cls)
+        owners = [bonus for bonus in catalogue.BUILT_IN if name in settings.kinds(catalogue.config_class(base, bonus))]
+        return f" It needs --bonus {owners[0]}." if owners and name not in settings.kinds(base) else ""
+
+    @classmethod
+    def from_saved(cls, values: Mapping[str, Any]) -> Self:
+        """The own settings of another bonus than this class's are left out: to read them would run its file."""
+        foreign = cls.left_behind(values, {"bonus": "none"})
+        if foreign and extensions.name_of(cls) == values.get("bonus"):
+            name = min(foreign)
+            raise UsageError(
+                f"this run was trained with {name} = {values[name]!r}, which its bonus no longer has. "
+                "Put that setting back, or start a new run."
+            )
+        return super().from_saved({name: value for name, value in values.items() if name not in foreign})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from atarilab.storage import store
 
 _GOES_ON, _TERMINAL, _TIME_LIMIT = range(3)
 _COLUMNS: dict[str, Any] = {"actions": np.int32, "rewards": np.float32, "endings": np.uint8, "ages": np.int32}
-_COLUMNS |= {"keys": np.int64, "outcomes": np.float32}
+_COLUMNS |= {"keys": np.int64, "outcomes": np.float32, "episodic": np.float32}
 _TREE_BYTES = 9  # a float64 leaf, and its share of the padding and the upper levels
 _LEAST_PRIORITY = 1e-6
 
@@ -175,11 +175,7 @@ class Replay:
         weights = self._tree.weights[slots]
         returns = (self._columns["rewards"][window.slots] * window.powers).sum(1)
         metrics = returns, window.discounts, (weights.min() / weights) ** beta, self._columns["outcomes"][slots]
-        newest = np.concatenate([slots, window.next_slots])
-        back = np.arange(self._stack)[::-1]
-        stacked = self._shift(newest[:, None], -back)
-        stacked[back > self._columns["ages"][newest, None]] = self._frames.blank
-        obs, next_obs = transfer.upload(self._frames.stacks(stacked), device).chunk(2)
+        obs, next_obs = transfer.upload(self.obs(np.concatenate([slots, window.next_slots])), device).chunk(2)
         actions, on_device = (transfer.upload(x, device) for x in (self.actions(slots), np.array(metrics, np.float32)))
         outcomes = on_device[3] if self._with_outcomes else None
         return Batch(obs, actions, on_device[0], on_device[1], next_obs, on_device[2], outcomes)
@@ -195,6 +191,25 @@ class Replay:
     def frames(self, slots: np.ndarray) -> Tensor:
         """[B, ...] Each observation's newest frame."""
         return self._frames.get(slots)
+
+    def obs(self, slots: np.ndarray) -> Tensor:
+        """[B, ...] Each observation's whole stack. Frames from before its episode are blank."""
+        back = np.arange(self._stack)[::-1]
+        stacked = self._shift(slots[:, None], -back)
+        stacked[back > self._columns["ages"][slots, None]] = self._frames.blank
+        return self._frames.stacks(stacked)
+
+    def starts(self, slots: np.ndarray) -> np.ndarray:
+        """[B] Whether each observation opens its episode."""
+        return self._columns["ages"][slots] == 0
+
+    def episodic(self, slots: np.ndarray) -> np.ndarray:
+        """[B] What `set_episodic` stored."""
+        return self._columns["episodic"][slots]
+
+    def set_episodic(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Stores a bonus's float [B] with each of the steps just added."""
+        self._columns["episodic"][slots] = values
 
     def keys(self, slots: np.ndarray) -> np.ndarray:
         """[B]"""
@@ -245,8 +260,9 @@ class Replay:
         self._frames.unpack(state["frames"])
         used = self._used()
         weights = np.zeros(len(self._tree.weights))
+        saved = {"episodic": torch.zeros(()), **state["columns"]}  # older checkpoints lack that column
         for name, values in {**self._columns, "weights": weights}.items():
-            values[used] = state["columns"][name].numpy()
+            values[used] = saved[name].numpy()
         self._tree.set(np.arange(len(weights)), weights)
 
     def _used(self) -> np.ndarray:

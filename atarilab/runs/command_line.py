@@ -42,6 +42,14 @@ class _RunFlags(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
+def _typed_bonus(arguments: Sequence[str]) -> dict[str, Any]:
+    """--bonus, if it is among the flags. It decides which other flags there are."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--bonus", nargs="?")
+    bonus = parser.parse_known_args(arguments)[0].bonus
+    return {"bonus": bonus} if bonus else {}
+
+
 def _with_source(values: dict[str, Any], init_from: str, run_dir: Path | None, inherit: Inherit) -> dict[str, Any]:
     """`values`, with the network and the privileges of the checkpoint `init_from`, and by default its Atari game."""
     begun = run_dir if run_dir and checkpoints.present(run_dir) else None  # it no longer needs the other file
@@ -120,8 +128,13 @@ def parse_trainer(
         values |= cls.former_values() | _resumed_settings(run_dir, algorithm, script)
         if not chosen.allow_import:
             _refuse_imports(values, rest, run_dir)
+    preset = {} if chosen.config is None else presets.read_preset(chosen.config, presets_folder)
+    choices = values | preset | _typed_bonus(rest)
+    cls = cls.extended_for(choices)
+    for name in cls.left_behind(values, choices):
+        del values[name]
     if chosen.config is not None:
-        values |= presets.read_preset(chosen.config, presets_folder, cls)
+        values |= presets.read_preset(chosen.config, presets_folder, cls, chosen=choices)
     names = ", ".join(sorted(path.stem for path in presets_folder.glob("*.toml")))
     help_text = (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names or "none")
     config = flags.parse(cls.draft(values), rest, help_text)
