@@ -70,7 +70,7 @@ class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, Eva
     encoder: models.EncoderName = "nature"
     """The convolutions, from the table in models.py: nature, der, impala, tiny, small or rnd."""
     bonus_encoder: models.EncoderName = "nature"
-    """The encoder of the networks of rnd, noveld and dora."""
+    """The encoder of the networks of rnd, noveld, icm, e3b and dora."""
     hidden: Annotated[int, Range(1, 2**16)] = 512
     """Hidden units of each stream."""
     shared_hidden: bool = False
@@ -232,7 +232,7 @@ class Agent:
         if config.bonus != "none":
             frame_shape = envs.frame_shape(config.env, config, obs_shape)
             self.init_kwargs["bonus"] = catalogue.init_kwargs(
-                config, frame_shape, num_actions, prefer_state=False, pad_frames=config.pad_frames
+                config, frame_shape, num_actions, prefer_state=False, pad_frames=config.pad_frames, obs_shape=obs_shape
             )
             self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
         optimism.check(config, self.bonus)

@@ -107,9 +107,10 @@ class Config(BonusConfig, models.EncoderConfig, envs.EnvConfig, RunConfig):
     """Weight of the game reward's advantage."""
 
     bonus: str = "rnd"
-    """rnd, noveld, simhash, cells, dora, or your own class as my_file.py:MyBonus. none is plain PPO."""
+    """rnd, noveld, icm, e3b, simhash, cells, dora, or your own class as my_file.py:MyBonus. none is plain PPO.
+    Given with --help, it adds that bonus's own settings to this list."""
     bonus_encoder: models.EncoderName = "nature"
-    """The encoder of the networks of rnd, noveld and dora."""
+    """The encoder of the networks of rnd, noveld, icm, e3b and dora."""
     gamma_int: Fraction = 0.99
     """Discount of the bonus, whose stream runs on across the ends of episodes."""
     int_weight: NonNegative = 1.0
@@ -188,7 +189,12 @@ class Agent:
         if has_bonus:
             num_actions = 0 if spaces.continuous else spaces.num_actions
             self.init_kwargs["bonus"] = catalogue.init_kwargs(
-                config, frame_shape, num_actions, prefer_state=True, pad_frames=config.pad_frames
+                config,
+                frame_shape,
+                num_actions,
+                prefer_state=True,
+                pad_frames=config.pad_frames,
+                obs_shape=spaces.obs_shape,
             )
             self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
             self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share)

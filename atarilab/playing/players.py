@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from atarilab.exploration import selection
-from atarilab.exploration.bonus import Bonus, States, Transitions, checked
+from atarilab.exploration.bonus import Bonus
+from atarilab.exploration.watching import WatchedBonus
 from atarilab.learning import distributions, transfer
 
 
@@ -135,22 +136,9 @@ class ShowingBonus:
 
     def __init__(self, player: Player, bonus: Bonus, device: torch.device) -> None:
         self._player = player
-        self._bonus = bonus
-        self._device = device
-        self._last: tuple[States, Tensor] | None = None
+        self._bonus = WatchedBonus(bonus, device)
 
-    @torch.no_grad()
     def act(self, obs: np.ndarray, starts: np.ndarray, random: np.random.Generator) -> Decision:
         decision = self._player.act(obs, starts, random)
-        bonus = self._bonus
-        frames = transfer.upload(obs[:, -bonus.setup.frame_shape[0] :].copy(), self._device)
-        keys = bonus.key(States(frames=frames, envs=list(range(len(obs))), starts=bool(starts.all())))
-        here = States(frames=frames, keys=checked(keys, len(obs), dtype=torch.long))
-        before = self._last
-        self._last = (here, transfer.upload(decision.actions, self._device))
-        state, actions = self._last if before is None or starts.all() else before  # the first step has none before it
-        never = torch.zeros(len(obs), dtype=torch.bool, device=self._device)
-        steps = Transitions(
-            state=state, actions=actions, next_state=here, terminated=never, truncated=never, precomputed=None
-        )
-        return decision._replace(traces=decision.traces | {"raw bonus": checked(bonus.reward(steps), len(obs)).numpy()})
+        reward = self._bonus.reward(obs, bool(starts.all()), decision.actions)
+        return decision._replace(traces=decision.traces | {"raw bonus": reward})

@@ -134,7 +134,9 @@ def with_former_settings(config: C, run_dir: Path | str | None) -> C:
     """`config`, in keeping with the run that it continues or the weights that it starts from.
 
     A setting that older runs lack, if it is left at its default, takes the value that those were trained with.
+    A bonus's own settings that `config` lacks take their defaults.
     """
+    config = config.extended()
     former = type(config).former_values()
     if not former:
         return config
