@@ -4,6 +4,7 @@ Shapes: T time, B batch, A actions, K value streams.
 """
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -20,7 +21,7 @@ from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.kernels.dense import Linear
 from atarilab.learning import distributions, encoders, layers, normalisers, q_heads
 from atarilab.playing import players
-from atarilab.runs import networks
+from atarilab.runs import bonus_files, networks
 from atarilab.runs.checkpoints import Checkpoint
 
 _TRUNK_WIDTH = 256
@@ -381,7 +382,8 @@ def load_player(
     if "settings" in checkpoint.init_kwargs.get("bonus", {}) and (show_bonus or acts_on_bonus):
         bonus_name = checkpoint.init_kwargs["bonus"]["settings"]["bonus"]
         if allow_import or bonus_name in catalogue.BUILT_IN:
-            bonus = place(networks.rebuild(checkpoint, "bonus", make_bonus), device).eval()
+            build = functools.partial(make_bonus, file=bonus_files.for_playing(checkpoint))
+            bonus = place(networks.rebuild(checkpoint, "bonus", build), device).eval()
         elif acts_on_bonus:
             raise UsageError(
                 f"this agent acts on the bonus {bonus_name!r}, which runs a file. If you trust it: --allow-import."

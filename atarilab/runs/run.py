@@ -115,7 +115,9 @@ class Run:
             self.deadline = now + 60 * self.config.max_minutes if self.config.max_minutes else math.inf
             if not resumed:
                 self.save()
-            if not self.finished:
+            if self.finished:
+                sources.note_changes(self.dir, self._saver.source_files())
+            else:
                 sources.keep(self.dir, self.step, self._saver.source_files())
             self._agree()
             self._stack = stack.pop_all()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from atarilab.errors import RunError, UsageError, note
-from atarilab.runs import checkpoints, networks, sources
+from atarilab.runs import bonus_files, checkpoints, networks, sources
 from atarilab.runs.checkpoints import Checkpoint
 from atarilab.runs.config import RunConfig
 from atarilab.storage import store
@@ -40,9 +40,10 @@ class Saver:
         return any(not (source and source["stock"]) for source in agent_sources)
 
     def source_files(self) -> list[Path]:
-        """The script, and the files that define the networks."""
+        """The script, the files that define the networks, and those of a user's bonus."""
         described = [dataclasses.asdict(self.script), *(entry["source"] for entry in self._classes.values())]
-        return list(dict.fromkeys(Path(source["path"]) for source in described if source and source["path"]))
+        paths = [Path(source["path"]) for source in described if source and source["path"]]
+        return list(dict.fromkeys([*paths, *bonus_files.of_settings(self._config.values())]))
 
     def open(self, run_dir: Path) -> Checkpoint | None:
         """Takes `run_dir` as home. If it holds a checkpoint, restores every part from it and returns it."""
@@ -134,7 +135,8 @@ class Saver:
         saved values are those of other rewards, and its `load_without_values` takes the rest.
         """
         network: Any = self._parts[name]
-        ours = self._init_kwargs[name]
+        loose = getattr(network, "loose_kwargs", ())  # those that its weights need not agree on
+        ours = {key: value for key, value in self._init_kwargs[name].items() if key not in loose}
         theirs = checkpoint.init_kwargs[name]
         differing = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]  # an older one lacks some keys
         blocking = [key for key in differing if key not in getattr(network, "value_kwargs", ())]

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib
+import math
 import re
 import subprocess
 import sys
@@ -157,6 +158,26 @@ def _versions(run_dir: Path) -> dict[int, Path]:
     """The folders of a run's code, by the step from which each trained it, earliest first."""
     matches = (re.fullmatch(r"from-step-(\d+)", folder.name) for folder in (run_dir / CODE).glob("*"))
     return dict(sorted((int(match[1]), run_dir / CODE / match[0]) for match in matches if match))
+
+
+def version_at(run_dir: Path, step: float = math.inf) -> Path | None:
+    """The folder of the code that trained the run up to `step`. None if the run has kept none."""
+    earlier = [folder for first_step, folder in _versions(run_dir).items() if first_step < max(step, 1)]
+    return earlier[-1] if earlier else None
+
+
+def differing(version: Path, own_files: Iterable[Path]) -> list[str]:
+    """The names of those of `own_files` that are not as the folder `version` has kept them."""
+    kept = [file for file in own_files if (version / file.name).is_file()]
+    return [file.name for file in kept if _digest(file) != _digest(version / file.name)]
+
+
+def note_changes(run_dir: Path, own_files: Iterable[Path]) -> None:
+    """For a finished run: says which of the user's files are no longer what trained it."""
+    version = version_at(run_dir)
+    changed = differing(version, (file for file in own_files if not Source.of(file).stock)) if version else []
+    if changed:
+        note(f"{' and '.join(changed)} changed since this run finished. The version that trained it is in {version}.")
 
 
 def changed_between(run_dirs: Iterable[Path]) -> list[str]:
