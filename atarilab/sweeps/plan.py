@@ -10,7 +10,7 @@ from typing import Any
 from atarilab.config import presets
 from atarilab.environments import game_sets, games
 from atarilab.errors import UsageError, suggest
-from atarilab.sweeps import trainers
+from atarilab.sweeps import bonuses, trainers
 from atarilab.sweeps.job import Job
 
 _KEYS = ("trainer", "config", "settings", "grid")
@@ -62,12 +62,14 @@ def _settings(command: str, chosen: dict[str, Any], path: Path) -> dict[str, Any
         beside = path.parent / preset
         if beside.is_file():
             preset = str(beside)
-        settings = presets.read_preset(preset, trainers.presets_folder(command)) | settings
-    for key, value in settings.items():
-        try:
-            config_class.read(key, value)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
+        below = presets.read_preset(preset, trainers.presets_folder(command))
+        settings = below | settings
+        for key in bonuses.of_others(config_class, settings, [below.get("bonus")]) - chosen.keys():
+            del settings[key]
+    try:
+        bonuses.check(config_class, settings)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     return settings
 
 
@@ -82,9 +84,12 @@ def read(path: Path, out: Path) -> list[Job]:
     jobs = {}
     for values in itertools.product(*(grid[key] for key in keys)):
         point = dict(zip(keys, values, strict=True))
-        name = _name(point)
         chosen = common | point
         trainer = chosen.pop("trainer", None)
         command = trainers.command_for(trainer, path)
+        for key in bonuses.of_others(trainers.config_class(command), chosen, grid.get("bonus", [])):
+            del chosen[key]
+            point.pop(key, None)  # so the points that differ in it alone are one run
+        name = _name(point)
         jobs[name] = Job(name, command, _settings(command, chosen, path), out=out.resolve(), cwd=Path.cwd())
     return list(jobs.values())

@@ -12,7 +12,7 @@ from atarilab.config.settings import Count, NonNegative, Range, Settings
 from atarilab.errors import RunError, UsageError, exit_status
 from atarilab.runs import folder
 from atarilab.storage import files
-from atarilab.sweeps import backends, plan, rehearsal
+from atarilab.sweeps import backends, bonuses, plan, rehearsal
 from atarilab.sweeps.job import FAILED, FINISHED, STOPPED, Job
 from atarilab.system import machine, signals
 
@@ -50,6 +50,7 @@ def sweep(options: Options) -> None:
     jobs = plan.read(path, out)
     left = [job for job in jobs if not job.is_done()]
     print(f"Runs in {out}: {len(jobs)}. Finished: {len(jobs) - len(left)}.", flush=True)
+    bonuses.note_changed_files(jobs)
     if options.dry_run:
         _rehearse(jobs, left)
     elif left:
