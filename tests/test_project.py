@@ -148,7 +148,9 @@ def test_a_preset_is_valid_and_holds_only_differences(preset):
     config_class = importlib.import_module(f"train_{preset.parent.name}").Config
     values = presets.read_toml(preset)
     inherited = presets.read_preset(values.pop("extends"), preset.parent) if "extends" in values else {}
-    defaults, resolved = (config_class.from_values(inherited | own).values() for own in ({}, values))
+    config_class = config_class.extended_for(inherited | values)  # with the own settings of the preset's bonus
+    defaults = config_class.draft(inherited).values()
+    resolved = config_class.from_values(inherited | values).values()
     assert [name for name in values if resolved[name] == defaults[name]] == []
 
 
