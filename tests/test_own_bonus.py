@@ -1,5 +1,6 @@
 """A user's bonus: its own settings, its episodic memory, and the run's copy of its file."""
 
+import copy
 import dataclasses
 import pickle
 import shutil
@@ -204,6 +205,23 @@ def test_a_field_of_a_copied_script_reaches_the_bonus():
     script.main(flags(train_rnd, *BONUS, "--e3b-ridge", "0.5", "--wage", "6", "--run-dir", "run"))
     assert points("run")[-1]["bonus/raw"] == paid("run") == 3
     assert latest("run").trained_by.name == "train_mine.py"
+
+
+def test_a_bonus_can_be_copied_without_its_file():
+    bonus = catalogue.build((3,), 2, False, {"bonus": "mine.py:E3B", "e3b_ridge": 2}, run_settings={"wage": 3})
+    Path("mine.py").unlink()
+    twin = copy.deepcopy(bonus)
+    assert (twin.settings.ridge, twin.setup.config.wage) == (2, 3)
+
+
+def test_a_bonus_may_use_the_names_settings_and_episodic_for_its_own_ends():
+    class Plain(Bonus):
+        episodic = True
+
+    bonus = Plain(None)
+    bonus.settings = {"decay": 0.5}
+    assert not bonus.defines("episodic")
+    assert "settings" in bonus.state_dict()["_extra_state"]
 
 
 def test_a_bonus_may_not_change_its_settings():

@@ -52,7 +52,17 @@ def extend(base: type[S], own: type, prefix: str, name: str = "") -> type[S]:
     def for_pickle(self: S) -> tuple[Any, ...]:
         return base.from_values, (self.values(),)
 
-    namespace = {_ORIGIN: base, _NAME: name, "__post_init__": check, "__reduce__": for_pickle, "__doc__": base.__doc__}
+    def deep_copy(self: S, _: object) -> S:
+        return self  # it is frozen, and `for_pickle` would look for a file
+
+    namespace: dict[str, Any] = {
+        _ORIGIN: base,
+        _NAME: name,
+        "__post_init__": check,
+        "__reduce__": for_pickle,
+        "__doc__": base.__doc__,
+    }
+    namespace["__deepcopy__"] = deep_copy
     fields = _fields(base, own, prefix)
     extended = dataclasses.make_dataclass(
         base.__name__, fields, bases=(base,), namespace=namespace, frozen=True, kw_only=True

@@ -168,7 +168,8 @@ class Bonus(nn.Module):
     @classmethod
     def defines(cls, method: str) -> bool:
         """Whether this class has its own `method`."""
-        return getattr(cls, method) is not getattr(Bonus, method)
+        found = getattr(cls, method)
+        return callable(found) and found is not getattr(Bonus, method)
 
     def trained_parameters(self) -> list[nn.Parameter]:
         """Those that the trainer's optimiser is given."""

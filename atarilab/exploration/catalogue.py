@@ -111,7 +111,7 @@ def build(
 ) -> Bonus:
     """The bonus that `init_kwargs` describes. A `file` is run in the place of the one that its name has."""
     name = settings.get("bonus", "none")
-    cls = _find_in(file, name) if file else find(name)
+    cls = _find_in(file, name) if file and name not in BUILT_IN else find(name)
     settings_class = BonusConfig if cls.Settings is None else extensions.extend(BonusConfig, cls.Settings, prefix(name))
     config = settings_class(**{key: settings_class.read(key, value) for key, value in settings.items()})
     for key, value in (run_settings or {}).items():

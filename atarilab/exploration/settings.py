@@ -87,9 +87,11 @@ class BonusConfig(Settings):
     def hint(cls, name: str) -> str:
         from atarilab.exploration import catalogue
 
-        base = extensions.origin(cls)
-        owners = [bonus for bonus in catalogue.BUILT_IN if name in settings.kinds(catalogue.config_class(base, bonus))]
-        return f" It needs --bonus {owners[0]}." if owners and name not in settings.kinds(base) else ""
+        for bonus in catalogue.BUILT_IN:
+            own = settings.kinds(catalogue.config_class(BonusConfig, bonus)).keys() - settings.kinds(BonusConfig).keys()
+            if name in own:
+                return f" It needs --bonus {bonus}."
+        return ""
 
     @classmethod
     def from_saved(cls, values: Mapping[str, Any]) -> Self:
