@@ -80,7 +80,7 @@ class Job(NamedTuple):
             interrupted = process.returncode is None
         finally:
             self._stop(process)
-        if process.returncode == 0 and self._spent_budget():
+        if process.returncode == 0 and self._spent_budget(ask_checkpoint=not interrupted):
             self.file(".done").write_text(self.receipt, encoding="utf-8")
             return Outcome(FINISHED)
         if interrupted or (process.returncode == 0 and self.file("").is_dir()):
@@ -126,7 +126,7 @@ class Job(NamedTuple):
         errors = [line for line in lines if line.startswith("error: ")]
         return (errors or lines or [f"status {status}"])[-1]
 
-    def _spent_budget(self) -> bool:
+    def _spent_budget(self, ask_checkpoint: bool = True) -> bool:
         """The log says so cheaply. If it does not, it may be torn or gone, and the checkpoint decides."""
         run_dir = self.file("")
         try:
@@ -135,7 +135,7 @@ class Job(NamedTuple):
                 last_line = (run_dir / "metrics.jsonl").read_bytes().splitlines()[-1]
                 if json.loads(last_line)["step"] >= budget:
                     return True
-            return bool(_last_logged_step(run_dir) >= budget)
+            return ask_checkpoint and bool(_last_logged_step(run_dir) >= budget)
         except (UsageError, RunError, LookupError, TypeError):
             return False  # the trainer will say what is wrong with the folder
 

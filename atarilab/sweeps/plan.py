@@ -13,7 +13,7 @@ from atarilab.errors import UsageError, suggest
 from atarilab.sweeps import bonuses, trainers
 from atarilab.sweeps.job import Job
 
-_KEYS = ("trainer", "config", "settings", "grid")
+_KEYS = ("trainer", "config", "settings", "grid", "slurm")
 _LONGEST_NAME = 120
 _MOST_RUNS = 100_000
 
@@ -23,6 +23,11 @@ def _table(file: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{path}: {name} must be a table. Put [{name}] on a line above its keys.")
     return presets.normalise_keys(table, path)
+
+
+def read_table(path: Path, name: str) -> dict[str, Any]:
+    """The table [name] of a sweep file. It is empty if the file has none."""
+    return _table(presets.read_toml(path), name, path)
 
 
 def _grid(file: dict[str, Any], common: dict[str, Any], path: Path) -> dict[str, list[Any]]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import tyro
@@ -12,7 +13,7 @@ from atarilab.config.settings import Count, NonNegative, Range, Settings
 from atarilab.errors import RunError, UsageError, exit_status
 from atarilab.runs import folder
 from atarilab.storage import files
-from atarilab.sweeps import backends, bonuses, plan, rehearsal
+from atarilab.sweeps import backends, bonuses, plan, rehearsal, slurm
 from atarilab.sweeps.job import FAILED, FINISHED, STOPPED, Job
 from atarilab.system import machine, signals
 
@@ -26,23 +27,29 @@ class Options(Settings):
     out: str = ""
     """The folder for its runs. By default, runs/ and the file's name."""
     jobs: Count = 0
-    """Runs at a time. 0 means as many as there are cores for."""
+    """Runs at a time. 0 means as many as there are cores for, or as the cluster allows."""
     cores: Annotated[int, Range(0, 4096)] = 0
-    """Cores for each run. 0 shares this machine's out evenly, and means 1 on Ray."""
+    """Cores for each run. 0 shares this machine's out evenly, and means 1 on Ray or SLURM."""
     ray: str = ""
     """Run on the Ray cluster at this address (auto: the one started here), not on this machine."""
     gpus: NonNegative = 0.0
-    """On Ray, GPUs to reserve for each run. Without any, a run sees none."""
+    """On Ray or SLURM, GPUs to reserve for each run. On Ray, a run without any sees none."""
     dry_run: bool = False
     """List the runs, their state and what would make them fail, and start nothing."""
+    slurm: bool = False
+    """Submit the runs to SLURM, as an array whose tasks requeue. With --dry-run, show its script."""
 
 
 def sweep(options: Options) -> None:
     """Runs what is left of the sweep. Raises RunError at the end if any run failed."""
     if not options.file:
         raise UsageError("name the sweep's TOML file. examples/sweep.toml shows its form.")
-    if options.gpus and not options.ray:
-        raise UsageError("--gpus reserves GPUs of a Ray cluster. Add --ray, or set device in the sweep's [settings].")
+    if options.ray and options.slurm:
+        raise UsageError("--ray and --slurm are two places to run. Choose one.")
+    if options.gpus and not (options.ray or options.slurm):
+        raise UsageError("--gpus reserves a cluster's GPUs. Add --ray or --slurm, or set device in [settings].")
+    if options.slurm and options.gpus % 1:
+        raise UsageError("SLURM reserves whole GPUs. Give --gpus a whole number.")
     if options.gpus > 1 and options.gpus % 1:
         raise UsageError("--gpus must be a fraction of one GPU, or a whole number.")
     path = files.expand(options.file)
@@ -53,7 +60,9 @@ def sweep(options: Options) -> None:
     bonuses.note_changed_files(jobs)
     if options.dry_run:
         _rehearse(jobs, left)
-    elif left:
+    if options.slurm and left:
+        _submit(left, path, out, options)
+    elif left and not options.dry_run:
         _run(jobs, left, options)
 
 
@@ -72,6 +81,23 @@ def _rehearse(jobs: Sequence[Job], left: Sequence[Job]) -> None:
     causes = [fault for fault in faults.values() if fault]
     if causes:
         raise UsageError(f"{len(causes)} of the runs would fail. The first: {causes[0]}")
+
+
+def _submit(left: Sequence[Job], path: Path, out: Path, options: Options) -> None:
+    sbatch_options = slurm.sbatch_options(plan.read_table(path, "slurm"), path, options.cores, int(options.gpus))
+    if options.dry_run:
+        print()
+        print(slurm.script(slurm.next_array_dir(out), len(left), options.jobs, sbatch_options), end="")
+        return
+    counts: collections.Counter[str] = collections.Counter()
+    for job, task_id in slurm.submit(left, out, options.jobs, sbatch_options):
+        if task_id == slurm.QUEUED:
+            counts[slurm.QUEUED] += 1
+            _show(slurm.QUEUED, job)
+        else:
+            counts["submitted"] += 1
+            _show("submitted", job, task_id)
+    print(f"{counts['submitted']} submitted, {counts[slurm.QUEUED]} in the queue already. See {out / 'slurm'}.")
 
 
 def _run(jobs: Sequence[Job], left: Sequence[Job], options: Options) -> None:
