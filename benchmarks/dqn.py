@@ -20,7 +20,7 @@ def main(steps: int = STEPS) -> None:
     peer = measure.peer("sb3", "dqn", 1, steps)
     measure.print_row("Stable-Baselines3 DQN", peer, peer)
     flags = f"{FLAGS} --total-steps {UNTIMED_STEPS + steps}"
-    for preset in ("dqn", "rainbow"):
+    for preset in ("dqn", "rainbow", "rainbow --bf16"):
         ours = measure.trainer("train_dqn.py", f"--config {preset} {flags}", after_step=UNTIMED_STEPS)
         measure.print_row(f"train_dqn.py {preset}", ours, peer)
     flags += " --env montezuma_revenge"

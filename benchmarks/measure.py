@@ -79,8 +79,12 @@ def peer(module: str, *arguments: object) -> Measurement:
 
 def print_machine() -> None:
     """Names the hardware, and warns if something else is using it."""
+    import torch  # here, as some benchmarks measure their own process's memory
+
     busy = psutil.cpu_percent(interval=1)
     print(f"{machine.cores()} cores, {platform.platform()}, Python {platform.python_version()}", flush=True)
+    gpu = torch.cuda.get_device_name() if torch.cuda.device_count() else "no GPU"
+    print(f"Every contestant uses its default device: this machine has {gpu}.", flush=True)
     if busy > 15:
         print(f"warning: this machine is {busy:.0f}% busy, so the ratios will be unreliable.", flush=True)
 

@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ from atarilab.runs.run import Run
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 STARTED = []
+COMPILER = "inductor" if shutil.which("g++") else "aot_eager"  # the real back end needs a C++ compiler
 PRESETS = [path for name in ("a3c", "dqn", "rnd", "route") for path in sorted(ROOT.glob(f"configs/{name}/*.toml"))]
 OTHER_BONUSES = [
     f.name for f in dataclasses.fields(BonusConfig) if f.name.startswith(("nov", "hash", "blo", "cell", "dora"))

@@ -14,7 +14,7 @@ import models
 import train_dqn
 from atarilab.learning import layers, optimisers, q_losses
 from atarilab.learning.replay import Batch
-from support import CPU, StrictDevice, needs_cuda
+from support import COMPILER, CPU, StrictDevice, needs_cuda
 
 HEADS = ["q", "c51", "qr", "iqn"]
 SMALL = {"hidden": 8, "atoms": 7, "v_min": -3, "v_max": 3, "quantiles": 5, "huber": 0.7, "munchausen_temperature": 0.3}
@@ -249,9 +249,11 @@ def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
     assert device.waits == 0
 
 
+@pytest.mark.slow
 def test_the_compiled_loss_is_one_graph_with_the_same_numbers(monkeypatch):
     compiler, compiled = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend="eager", fullgraph=True))
+    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend=COMPILER, fullgraph=True))
+    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # so that it draws torch's noise
     plain, fast = (make_agent(obs_shape=IMAGES, compile=c).update(*make_batch(IMAGES)) for c in (False, True))
     assert compiled == [train_dqn.q_loss]
     torch.testing.assert_close(fast, plain)

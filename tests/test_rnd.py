@@ -11,7 +11,7 @@ import envs
 import train_rnd
 from atarilab.environments.vector import VectorEnv
 from atarilab.learning import minibatches
-from support import CPU, StrictDevice, needs_cuda, same
+from support import COMPILER, CPU, StrictDevice, needs_cuda, same
 
 TINY = {
     "env": "toys:Counter-v0",
@@ -162,9 +162,10 @@ def test_bf16_gives_nearly_the_same_gradient(policy):
     assert torch.cosine_similarity(full, half, 0) > 0.98
 
 
+@pytest.mark.slow
 def test_the_compiled_loss_is_one_graph_with_the_same_gradient(monkeypatch):
     compiler, compiled = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend="eager", fullgraph=True))
+    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend=COMPILER, fullgraph=True))
     plain, fast = (gradients(collected(env="toys:Dots-v0", compile=choice)) for choice in (False, True))
     assert compiled == [train_rnd.policy_loss]
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-3)
