@@ -57,7 +57,7 @@ def film(player: Player, env: Any, games: Iterable[int], seed: int, with_panel: 
     """Plays one game for each number in `games`, and yields every frame that the emulator draws."""
     env_seed, player_seed = env_seeds(seed, 2, EVALUATION)
     random = np.random.default_rng(player_seed)
-    side_panel = panel.Panel(env.action_names)
+    side_panel = panel.Panel(env.action_names, getattr(env, "layout", None))
     for number in games:
         obs, info = env.reset(seed=env_seed if number == 1 else None)
         starts = True

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from atarilab import compat
 from atarilab.config.settings import Formerly, OneOf, Settings, Switch
+from atarilab.environments.layouts import Layout
 from atarilab.errors import UsageError
 from atarilab.exploration import catalogue, optimism
 from atarilab.exploration.bonus import Bonus
@@ -117,8 +118,12 @@ class EncoderConfig(Settings):
     the encoder's own paper leaves that edge unread (der at 84x84, tiny at 24x24)."""
 
 
-def make_encoder(name: str, obs_shape: Sequence[int], slope: float = 0.0, pad_frames: str = "auto") -> encoders.Encoder:
+def make_encoder(
+    name: str, obs_shape: Sequence[int], slope: float = 0.0, pad_frames: str = "auto", layout: Layout | None = None
+) -> encoders.Encoder:
     """From obs [B, ...] to features [B, num_features]. Vectors get one dense layer in the place of convolutions."""
+    if layout:
+        return encoders.mixed(layout, obs_shape, lambda shape: make_encoder(name, shape, slope, pad_frames))
     return encoders.from_table(ENCODERS, name, obs_shape, slope, pad_frames)
 
 
@@ -126,7 +131,7 @@ class PolicyOutput(NamedTuple):
     """What an actor-critic computes."""
 
     distribution: distributions.Distribution
-    """Over actions [T, B], or [T, B, D] if they are continuous."""
+    """Over actions [T, B], or [T, B, D] if they are continuous or MultiDiscrete."""
     values: Tensor
     """[T, B, K]: the game's stream, then the bonus's if there is one."""
     state: Tensor
@@ -171,10 +176,13 @@ class PpoPolicy(ActorCritic):
         whitening: dict[str, Any] | None = None,
         continuous: bool = False,
         pad_frames: str = "off",
+        layout: Layout | None = None,
+        action_sizes: Sequence[int] = (),
     ) -> None:
         super().__init__()
+        self.action_sizes = action_sizes
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = layers.orthogonal(make_encoder(encoder, obs_shape, pad_frames=pad_frames))
+        self.encoder = layers.orthogonal(make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout))
         trunk = [Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU()]
         width = _TRUNK_WIDTH
         if heads == "residual" and not recurrent:
@@ -197,7 +205,7 @@ class PpoPolicy(ActorCritic):
         x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.gru is not None:
             x, state = self.gru(x, state, starts)
-        distribution = distributions.read(self.actor(x), self.log_std)
+        distribution = distributions.read(self.actor(x), self.log_std, self.action_sizes)
         return PolicyOutput(distribution, self.critic(x), state.float())
 
 
@@ -214,10 +222,13 @@ class A3cPolicy(ActorCritic):
         whitening: dict[str, Any] | None,
         continuous: bool = False,
         pad_frames: str = "off",
+        layout: Layout | None = None,
+        action_sizes: Sequence[int] = (),
     ) -> None:
         super().__init__()
+        self.action_sizes = action_sizes
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames)
+        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout)
         self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
@@ -230,7 +241,7 @@ class A3cPolicy(ActorCritic):
         x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
         if self.lstm is not None:
             x, state = self.lstm(x, state, starts)
-        return PolicyOutput(distributions.read(self.actor(x), self.log_std), self.critic(x), state)
+        return PolicyOutput(distributions.read(self.actor(x), self.log_std, self.action_sizes), self.critic(x), state)
 
 
 @networks.rebuildable
@@ -257,11 +268,12 @@ class QNetwork(nn.Module):
         prior_scale: float = 0.0,
         shared_hidden: bool = False,
         pad_frames: str = "off",
+        layout: Layout | None = None,
     ) -> None:
         super().__init__()
         self.members = members
         self._prior_scale = prior_scale
-        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames)
+        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout)
         self.head = q_heads.build(self.encoder.num_features, **head)
 
         def hidden_layer() -> list[nn.Module]:

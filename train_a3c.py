@@ -115,6 +115,8 @@ def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim
         whitening={"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None,
         continuous=spaces.continuous,
         pad_frames=config.pad_frames,
+        layout=spaces.layout,
+        action_sizes=spaces.action_sizes,
     )
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
@@ -275,12 +277,7 @@ class Owner:
         random = np.random.default_rng(self.config.seed)
         with VectorEnv(self.factory, 1) as vector_env:
             vector_env.reset(env_seeds(self.config.seed, 1, WARM_UP))
-            actions: np.ndarray
-            if vector_env.spaces.continuous:
-                actions = random.uniform(-1, 1, (self.config.warmup_steps, vector_env.num_actions))
-            else:
-                actions = random.integers(vector_env.num_actions, size=self.config.warmup_steps)
-            for action in actions:
+            for action in vector_env.spaces.random_actions(self.config.warmup_steps, random):
                 if not go_on():
                     return
                 obs_normaliser.observe(torch.from_numpy(vector_env.step(action).obs))

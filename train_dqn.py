@@ -22,6 +22,7 @@ import models
 from atarilab import compat, launcher
 from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from atarilab.environments.games import Game
+from atarilab.environments.layouts import Layout
 from atarilab.environments.vector import VectorEnv, env_seeds, probe
 from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
@@ -199,7 +200,14 @@ def make_optimiser(config: Config, parameters: list[torch.nn.Parameter], captura
 class Agent:
     """The two networks, and how the online one learns from a batch."""
 
-    def __init__(self, config: Config, obs_shape: Sequence[int], num_actions: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: Config,
+        obs_shape: Sequence[int],
+        num_actions: int,
+        device: torch.device,
+        layout: Layout | None = None,
+    ) -> None:
         self.config = config
         self.device = device
         head: dict[str, Any] = {"kind": config.head}
@@ -219,6 +227,7 @@ class Agent:
             prior_scale=config.prior_scale,
             shared_hidden=config.shared_hidden,
             pad_frames=config.pad_frames,
+            layout=layout,
         )
         if config.start_bias:
             network.start_at(config.start_bias)
@@ -232,7 +241,13 @@ class Agent:
         if config.bonus != "none":
             frame_shape = envs.frame_shape(config.env, config, obs_shape)
             self.init_kwargs["bonus"] = catalogue.init_kwargs(
-                config, frame_shape, num_actions, prefer_state=False, pad_frames=config.pad_frames, obs_shape=obs_shape
+                config,
+                frame_shape,
+                num_actions,
+                prefer_state=False,
+                pad_frames=config.pad_frames,
+                obs_shape=obs_shape,
+                layout=layout,
             )
             self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
         optimism.check(config, self.bonus)
@@ -444,10 +459,9 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     random = utils.Randomness(config.seed, device)
     factory = envs.factory(config.env, config)
     spaces = probe(factory)
-    if spaces.continuous:
-        raise UsageError(f"{config.env} has continuous (Box) actions. Use train_rnd.py or train_a3c.py for those.")
+    spaces.require_discrete(config.env)
     with Launch("dqn", config, run_dir, device) as launch:
-        agent = Agent(config, spaces.obs_shape, spaces.num_actions, device)
+        agent = Agent(config, spaces.obs_shape, spaces.num_actions, device, spaces.layout)
         replay, footprint = make_replay(config, spaces.obs_shape, device)
         vector_env = launch.start_envs(factory)
         learner = Learner(agent, vector_env, replay)

@@ -169,6 +169,8 @@ class Agent:
             whitening={"frame_shape": frame_shape, "clip": config.whiten_clip} if config.whiten_obs else None,
             continuous=spaces.continuous,
             pad_frames=config.pad_frames,
+            layout=spaces.layout,
+            action_sizes=spaces.action_sizes,
         )
         self.policy = models.place(policy, device)
         self.parameters = list(policy.parameters())
@@ -187,7 +189,7 @@ class Agent:
         self.bonus = None
         self.explorer = None
         if has_bonus:
-            num_actions = 0 if spaces.continuous else spaces.num_actions
+            num_actions = spaces.num_actions if spaces.discrete else 0
             self.init_kwargs["bonus"] = catalogue.init_kwargs(
                 config,
                 frame_shape,
@@ -195,6 +197,7 @@ class Agent:
                 prefer_state=True,
                 pad_frames=config.pad_frames,
                 obs_shape=spaces.obs_shape,
+                layout=spaces.layout,
             )
             self.bonus = models.place(models.make_bonus(**self.init_kwargs["bonus"]), device)
             self.explorer = RolloutBonus(self.bonus, self.rollout, config.predictor_share)

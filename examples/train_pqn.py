@@ -24,7 +24,7 @@ import models
 from atarilab.config.settings import ADJUSTABLE, Fraction, NonNegative, Positive, PositiveCount
 from atarilab.environments.games import Game
 from atarilab.environments.vector import Spaces, VectorEnv, env_seeds, probe
-from atarilab.errors import UsageError, exit_status
+from atarilab.errors import exit_status
 from atarilab.learning import encoders, minibatches, optimisers, returns, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.rollout import Rollout
@@ -203,8 +203,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
     random = utils.Randomness(config.seed, device)
     factory = envs.factory(config.env, config)
     spaces = probe(factory)
-    if spaces.continuous:
-        raise UsageError(f"{config.env} has continuous (Box) actions, and Q-learning needs discrete ones.")
+    spaces.require_discrete(config.env)
     with Launch("pqn", config, run_dir, device) as launch:
         agent = Agent(config, spaces, device)
         vector_env = launch.start_envs(factory)

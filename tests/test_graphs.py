@@ -30,6 +30,7 @@ def iterate(actor, steps):
         {"policy": "gru", "overlap": True},
         {"shuffle": True, "whiten_obs": True, "normalise_advantages": True, "max_grad_norm": 0.1},
         {"env": "toys:Aim-v0"},
+        {"env": "toys:Both-v0", "encoder": "tiny", "bonus_encoder": "tiny"},
     ],
 )
 def test_rnd_learns_the_same_weights_from_replays(settings, capsys):

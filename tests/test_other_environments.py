@@ -102,8 +102,7 @@ def test_channels_and_bounds_are_converted_exactly():
     [
         (spaces.Sequence(spaces.Discrete(2)), None, "Sequence observations"),
         (spaces.Text(5), None, "Text observations"),
-        (spaces.Dict(a=image(50, 50), b=spaces.Discrete(2)), None, "Dict observations"),
-        (image(3), spaces.MultiDiscrete([2, 2]), "MultiDiscrete actions"),
+        (image(3), spaces.MultiBinary(2), "MultiBinary actions"),
     ],
 )
 def test_an_unsupported_space_is_refused_by_name(observations, actions, words):

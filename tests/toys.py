@@ -170,6 +170,46 @@ class Aim(gymnasium.Env):
         return np.zeros((8, 8, 3), np.uint8)
 
 
+class Signpost(gymnasium.Env):
+    """An image lights one of its halves, and a vector says whether to name that half or the other, for a reward of 1.
+
+    Either part alone says nothing of the answer, so an agent that ignores one earns 0.5.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Dict(
+        flip=spaces.Box(-np.inf, np.inf, (1,)), image=spaces.Box(0, 255, (16, 16), np.uint8)
+    )
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.half, self.flip = self.np_random.integers(2, size=2)
+        image = np.zeros((16, 16), np.uint8)
+        image[:, 8 * self.half : 8 * self.half + 8] = 255
+        self.obs = {"flip": np.float32([2 * self.flip - 1]), "image": image}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.half ^ self.flip), True, False, {}
+
+    def render(self):
+        return np.dstack([self.obs["image"]] * 3)
+
+
+class Both(Signpost):
+    """Pays 1 if one entry of the action names the half and the other the flip. By chance, that is one time in six."""
+
+    action_space = spaces.MultiDiscrete([3, 2], start=[-1, 10])
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.obs, float(action.tolist() == [self.half, 10 + self.flip]), True, False, {}
+
+
 class Shaped(gymnasium.Env):
     """Noise in any spaces."""
 
@@ -198,5 +238,5 @@ class Slow(Counter):
         return super().play(action)
 
 
-for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned, Aim, Slow):
+for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned, Aim, Signpost, Both, Slow):
     gymnasium.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

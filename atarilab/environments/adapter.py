@@ -92,6 +92,7 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size)
         self._effect = conversion.Effector(env_id, self._env.action_space)
         self.observation_space = self.observe.space
+        self.layout = self.observe.layout
         self.action_space = self._effect.space
         self.action_names = self._effect.names
         self._seed = 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from atarilab.environments import interface
+from atarilab.environments import interface, layouts
 from atarilab.errors import UsageError
 from atarilab.opencv import cv2
 
@@ -46,35 +46,65 @@ def _values(space: spaces.Space[Any], value: Any) -> list[Any]:
     return [value]
 
 
+def _planes(image: np.ndarray) -> np.ndarray:
+    """Channels first. They are taken to be the first axis or the last, whichever is shorter."""
+    if image.ndim == 4:  # a stack of frames
+        return np.concatenate([_planes(frame) for frame in image])
+    image = np.atleast_3d(image)
+    return image if image.shape[0] < image.shape[2] else image.transpose(2, 0, 1)
+
+
+def _flat(space: spaces.Space[Any], value: Any) -> np.ndarray:
+    flat = np.asarray(spaces.flatten(space, value), np.float32)
+    return flat / 255 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else flat
+
+
+class _Image:
+    """Converts the images of one space to uint8 [C, H, W]."""
+
+    def __init__(self, space: spaces.Box[Any], frame_size: int) -> None:
+        channels, *sides = _planes(space.low).shape
+        self.shape = (channels, *(frame_size if side > _LARGEST_IMAGE else side for side in sides))
+        self._low = float(space.low.min())
+        wide_enough = np.result_type(space.dtype, np.float32)  # the span of int8 is no int8
+        self._span = float(np.subtract(space.high.max(), space.low.min(), dtype=wide_enough))
+
+    def __call__(self, image: Any) -> np.ndarray:
+        planes = _planes(np.asarray(image))
+        if planes.dtype != np.uint8 or (self._low, self._span) != (0, 255):
+            planes = ((planes - self._low) * (255 / (self._span or 1))).round().clip(0, 255).astype(np.uint8)
+        _, height, width = self.shape
+        if planes.shape[1:] != (height, width):
+            return np.stack([cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA) for plane in planes])
+        return planes.copy()
+
+
 class Observer:
-    """An image becomes uint8 [C, H, W]. Anything else becomes one float32 vector. Text is left out."""
+    """An image alone becomes uint8 [C, H, W]. Anything else becomes one float32 vector. Text is left out."""
 
     space: spaces.Box[Any]
 
     def __init__(self, env_id: str, space: spaces.Space[Any], frame_size: int) -> None:
         self._id = env_id
         self._source = space
-        self._kept = [(index, leaf) for index, leaf in enumerate(_leaves(space)) if not _is_text(leaf)]
+        kept: dict[int, Any] = {index: leaf for index, leaf in enumerate(_leaves(space)) if not _is_text(leaf)}
         known = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-        for leaf in [leaf for _, leaf in self._kept] or _leaves(space) or [space]:
+        for leaf in list(kept.values()) or _leaves(space) or [space]:
             if not isinstance(leaf, known):
                 raise UsageError(f"{env_id} has {type(leaf).__name__} observations. Wrap it to give arrays of numbers.")
-        images: list[Any] = [leaf for _, leaf in self._kept if _is_image(leaf)]
-        if images and len(self._kept) > 1:
-            raise UsageError(
-                f"{env_id} has {type(space).__name__} observations that mix an image with more. Wrap it to give one."
-            )
-        self._image: spaces.Box | None = images[0] if images else None
-        if self._image is None:
-            size = sum(spaces.flatdim(leaf) for _, leaf in self._kept)
-            self.space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self._images = {index: _Image(leaf, frame_size) for index, leaf in kept.items() if _is_image(leaf)}
+        self._vectors = {index: leaf for index, leaf in kept.items() if index not in self._images}
+        image_shapes = [list(image.shape) for image in self._images.values()]
+        vector_size = sum(spaces.flatdim(leaf) for leaf in self._vectors.values())
+        self.layout: layouts.Layout | None = None
+        """Where the vector has images in it."""
+        if not image_shapes:
+            self.space = spaces.Box(-np.inf, np.inf, (vector_size,), np.float32)
+        elif len(kept) == 1:
+            self.space = spaces.Box(0, 255, image_shapes[0], np.uint8)
         else:
-            channels, *sides = self._planes(self._image.low).shape
-            self._sides = tuple(frame_size if side > _LARGEST_IMAGE else side for side in sides)
-            self._low = float(self._image.low.min())
-            wide_enough = np.result_type(self._image.dtype, np.float32)  # the span of int8 is no int8
-            self._span = float(np.subtract(self._image.high.max(), self._image.low.min(), dtype=wide_enough))
-            self.space = spaces.Box(0, 255, (channels, *self._sides), np.uint8)
+            self.layout = layouts.Layout(image_shapes=image_shapes, vector_size=vector_size)
+            self.space = spaces.Box(-np.inf, np.inf, (layouts.frame_size(self.layout),), np.float32)
 
     def __call__(self, observation: Any) -> np.ndarray:
         try:
@@ -91,42 +121,32 @@ class Observer:
 
     def _convert(self, observation: Any) -> np.ndarray:
         parts = _values(self._source, observation)
-        if self._image is None:
-            return np.concatenate([self._flat(leaf, parts[index]) for index, leaf in self._kept], dtype=np.float32)
-        planes = self._planes(np.asarray(parts[self._kept[0][0]]))
-        if planes.dtype != np.uint8 or (self._low, self._span) != (0, 255):
-            planes = ((planes - self._low) * (255 / (self._span or 1))).round().clip(0, 255).astype(np.uint8)
-        if planes.shape[1:] != self._sides:
-            return np.stack([cv2.resize(plane, self._sides[::-1], interpolation=cv2.INTER_AREA) for plane in planes])
-        return planes.copy()
-
-    @staticmethod
-    def _planes(image: np.ndarray) -> np.ndarray:
-        """Channels first. They are taken to be the first axis or the last, whichever is shorter."""
-        if image.ndim == 4:  # a stack of frames
-            return np.concatenate([Observer._planes(frame) for frame in image])
-        image = np.atleast_3d(image)
-        return image if image.shape[0] < image.shape[2] else image.transpose(2, 0, 1)
-
-    @staticmethod
-    def _flat(space: spaces.Space[Any], value: Any) -> np.ndarray:
-        flat = np.asarray(spaces.flatten(space, value), np.float32)
-        return flat / 255 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else flat
+        images = [convert(parts[index]) for index, convert in self._images.items()]
+        if images and self.layout is None:
+            return images[0]
+        pixels = [image.ravel() / np.float32(255) for image in images]
+        vectors = [_flat(leaf, parts[index]) for index, leaf in self._vectors.items()]
+        return np.concatenate(pixels + vectors, dtype=np.float32)
 
 
 class Effector:
-    """Discrete actions count from 0. Continuous ones are a vector, in which -1 and 1 stand for the bounds.
+    """Discrete actions count from 0, and MultiDiscrete ones are a vector of such.
 
-    An entry with a bound that is infinite, or so large as to mean that, arrives as it is.
+    Continuous ones are a vector in which -1 and 1 stand for the bounds. An entry with a bound that is infinite, or so
+    large as to mean that, arrives as it is.
     """
 
-    space: spaces.Discrete[Any] | spaces.Box
+    space: spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.Box
 
     def __init__(self, env_id: str, space: spaces.Space[Any]) -> None:
         self._target = space
         if isinstance(space, spaces.Discrete):
             self.space = spaces.Discrete(int(space.n))
             self.names = [str(action) for action in range(space.n)]
+        elif isinstance(space, spaces.MultiDiscrete):
+            sizes = space.nvec.ravel().tolist()
+            self.space = spaces.MultiDiscrete(sizes)
+            self.names = [f"action {index}: {choice}" for index, size in enumerate(sizes) for choice in range(size)]
         elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
             self.space = spaces.Box(-1, 1, (space.low.size,), np.float32)
             self.names = [f"action {index}" for index in range(space.low.size)]
@@ -138,11 +158,13 @@ class Effector:
             self._reach = high / 2 - low / 2
         else:
             name = "integer Box" if isinstance(space, spaces.Box) else type(space).__name__
-            raise UsageError(f"{env_id} has {name} actions. Wrap it to take Discrete ones, or a Box of floats.")
+            raise UsageError(f"{env_id} has {name} actions. Wrap it to take Discrete, MultiDiscrete or float Box ones.")
 
     def __call__(self, action: Any) -> Any:
         target: Any = self._target
         if isinstance(target, spaces.Discrete):
             return int(target.start) + int(action)
+        if isinstance(target, spaces.MultiDiscrete):
+            return (target.start + np.reshape(action, target.shape)).astype(target.dtype)
         stretched = self._middle + self._reach * np.reshape(action, target.shape)
         return np.clip(stretched, target.low, target.high).astype(target.dtype)

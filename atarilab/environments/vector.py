@@ -7,10 +7,12 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, Self
 
+import gymnasium
 import numpy as np
 
 from atarilab.environments import shard
 from atarilab.environments.games import Game
+from atarilab.environments.layouts import Layout
 from atarilab.errors import RunError, UsageError
 from atarilab.system import machine, processes
 
@@ -31,6 +33,10 @@ class Spaces(NamedTuple):
     action_names: list[str]
     continuous: bool = False
     """An action is a vector with an entry for each name, not the index of one."""
+    action_sizes: tuple[int, ...] = ()
+    """Of MultiDiscrete actions: how many choices each entry has. The names are those of all choices, entry by entry."""
+    layout: Layout | None = None
+    """Of observations that mix images with vectors."""
 
     @property
     def num_actions(self) -> int:
@@ -38,14 +44,41 @@ class Spaces(NamedTuple):
 
     @property
     def action_shape(self) -> tuple[int, ...]:
+        if self.action_sizes:
+            return (len(self.action_sizes),)
         return (self.num_actions,) if self.continuous else ()
+
+    @property
+    def discrete(self) -> bool:
+        """An action is one index."""
+        return not self.action_shape
+
+    def random_actions(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """[count, ...] Uniform over the actions, or over [-1, 1] if they are continuous."""
+        shape = (count, *self.action_shape)
+        if self.continuous:
+            return random.uniform(-1, 1, shape)
+        return random.integers(self.action_sizes or self.num_actions, size=shape)
+
+    def require_discrete(self, env_id: str) -> None:
+        """For Q-learning, which needs a value for each action."""
+        if not self.discrete:
+            kind = "continuous (Box)" if self.continuous else "MultiDiscrete"
+            raise UsageError(f"{env_id} has {kind} actions. Use train_rnd.py or train_a3c.py for those.")
 
 
 def probe(factory: shard.EnvFactory) -> Spaces:
     """Makes one environment, to learn its spaces."""
     with contextlib.closing(factory()) as env:
-        observations = env.observation_space
-        return Spaces(observations.shape, observations.dtype, env.action_names, bool(env.action_space.shape))
+        multi_discrete = isinstance(env.action_space, gymnasium.spaces.MultiDiscrete)
+        return Spaces(
+            obs_shape=env.observation_space.shape,
+            obs_dtype=env.observation_space.dtype,
+            action_names=env.action_names,
+            continuous=bool(env.action_space.shape) and not multi_discrete,
+            action_sizes=tuple(env.action_space.nvec.tolist()) if multi_discrete else (),
+            layout=getattr(env, "layout", None),
+        )
 
 
 class Steps(NamedTuple):

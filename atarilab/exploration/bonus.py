@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from atarilab.compat import released_encoders
+from atarilab.environments.layouts import Layout
 from atarilab.errors import UsageError
 from atarilab.exploration.settings import BonusConfig
 from atarilab.learning import encoders
@@ -25,7 +26,7 @@ class Setup:
     frame_shape: tuple[int, ...]
     """(C, H, W) for images, which are uint8, or (D,) for vectors, which are float32."""
     num_actions: int
-    """0 if actions are continuous."""
+    """0 if actions are continuous or MultiDiscrete."""
     per_action: bool
     """Pay for taking an action in a state, rather than for arriving in a state."""
     config: BonusConfig
@@ -40,6 +41,8 @@ class Setup:
     """Environments that are played side by side."""
     settings: Any = None
     """An instance of the bonus's own `Settings`. None stands for its defaults."""
+    layout: Layout | None = None
+    """Of vectors that have images in them, which `atarilab.environments.layouts.split` takes out."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "obs_shape", self.obs_shape or self.frame_shape)
@@ -48,7 +51,11 @@ class Setup:
         """A new `--bonus-encoder` for `States.frames` or, if `stacked`, `States.obs`. A `slope` makes it leaky."""
         make_encoder = self.make_encoder or released_encoders.build
         shape = self.obs_shape if stacked else self.frame_shape
-        return make_encoder(self.config.bonus_encoder, shape, slope, self.pad_frames)
+
+        def make_part(part_shape: Sequence[int]) -> encoders.Encoder:
+            return make_encoder(self.config.bonus_encoder, part_shape, slope, self.pad_frames)
+
+        return encoders.mixed(self.layout, shape, make_part) if self.layout else make_part(shape)
 
 
 class _Lazy:
@@ -86,7 +93,7 @@ class Transitions(_Lazy):
 
     state: States
     actions: Tensor
-    """[B], or [B, D] if they are continuous."""
+    """[B], or [B, D] if they are continuous or MultiDiscrete."""
     next_state: States
     """Where each step truly led, even if that ended its episode."""
     starts: Tensor

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from atarilab.config import extensions
 from atarilab.environments import games
+from atarilab.environments.layouts import Layout
 from atarilab.errors import UsageError, suggest
 from atarilab.exploration import counts, dora, e3b, icm, rnd
 from atarilab.exploration.bonus import Bonus, Setup
@@ -108,6 +109,7 @@ def build(
     num_envs: int = 1,
     run_settings: dict[str, Any] | None = None,
     file: Path | None = None,
+    layout: Layout | None = None,
 ) -> Bonus:
     """The bonus that `init_kwargs` describes. A `file` is run in the place of the one that its name has."""
     name = settings.get("bonus", "none")
@@ -126,6 +128,7 @@ def build(
         obs_shape=tuple(obs_shape),
         num_envs=num_envs,
         settings=cls.Settings and extensions.instantiate(cls.Settings, prefix(name), vars(config)),
+        layout=layout,
     )
     return cls(setup)
 
@@ -138,8 +141,9 @@ def init_kwargs(
     pad_frames: str = "off",
     *,
     obs_shape: Sequence[int] | None = None,
+    layout: Layout | None = None,
 ) -> dict[str, Any]:
-    """The arguments of `build`. `num_actions` is 0 if actions are continuous."""
+    """The arguments of `build`. `num_actions` is 0 if actions are continuous or MultiDiscrete."""
     values = config.values()
     settings = config_class(BonusConfig, config.bonus).subset_of(values).values()
     allowed = find(config.bonus).per
@@ -149,7 +153,9 @@ def init_kwargs(
     if per not in allowed:
         raise UsageError(f"--bonus {config.bonus} can only be paid per {allowed[0]}. Drop --bonus-per.")
     if per == "action" and not num_actions:
-        raise UsageError(f"--bonus {config.bonus} per action needs discrete actions. Use a bonus per state.")
+        raise UsageError(
+            f"--bonus {config.bonus} per action needs discrete actions, not MultiDiscrete or Box. Use one per state."
+        )
     if obs_shape is None:
         stack = values["frame_stack"] if games.atari_game(values.get("env", "")) else 1
         obs_shape = [stack * frame_shape[0], *frame_shape[1:]]
@@ -162,4 +168,5 @@ def init_kwargs(
         "obs_shape": list(obs_shape),
         "num_envs": values.get("num_envs", 1),
         "run_settings": values,
+        "layout": layout,
     }

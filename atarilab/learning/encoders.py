@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atarilab.environments import layouts
 from atarilab.errors import UsageError, note, suggest
 from atarilab.kernels import convolutions, patches, switch
 from atarilab.kernels.dense import Linear
@@ -88,7 +89,27 @@ class VectorEncoder(nn.Module):
         return F.leaky_relu(self.linear(obs_normaliser(vectors) if obs_normaliser else vectors), self.slope)
 
 
-Encoder = ImageEncoder | VectorEncoder
+class MixedEncoder(nn.Module):
+    """Convolutions for each image of an observation and a dense layer for its vector, their features side by side."""
+
+    def __init__(self, layout: layouts.Layout, images: Sequence["Encoder"], vector: "Encoder | None") -> None:
+        super().__init__()
+        self.layout = layout
+        self.images = nn.ModuleList(images)
+        self.vector = vector
+        self.already_scaled = nn.Identity()
+        self.num_features: int = sum(encoder.num_features for encoder in [*images, vector] if encoder is not None)
+
+    def forward(self, obs: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
+        """[B, entries] -> [B, num_features]."""
+        images, vector = layouts.split(self.layout, obs_normaliser(obs) if obs_normaliser else obs)
+        features = [encoder(image, self.already_scaled) for encoder, image in zip(self.images, images, strict=True)]
+        if self.vector is not None:
+            features.append(self.vector(vector))
+        return torch.cat(features, 1)
+
+
+Encoder = ImageEncoder | VectorEncoder | MixedEncoder
 
 
 class Network(nn.Module):
@@ -108,6 +129,14 @@ def _make_leaky(layers: nn.Module, slope: float) -> None:
         for name, child in parent._modules.items():
             if type(child) is nn.ReLU:
                 parent._modules[name] = nn.LeakyReLU(slope)
+
+
+def mixed(layout: layouts.Layout, shape: Sequence[int], make_part: Callable[[Sequence[int]], Encoder]) -> MixedEncoder:
+    """For observations of this `layout`. `make_part` makes an encoder for the shape of one image, or of the vector."""
+    depth = layouts.stack_depth(layout, shape)
+    images = [make_part((depth * channels, *sides)) for channels, *sides in layout["image_shapes"]]
+    vector = make_part((depth * layout["vector_size"],)) if layout["vector_size"] else None
+    return MixedEncoder(layout, images, vector)
 
 
 def from_table(table: Table, name: str, shape: Sequence[int], slope: float, pad_frames: str) -> Encoder:

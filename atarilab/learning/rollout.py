@@ -56,12 +56,13 @@ class Rollout:
         state_size: int,
         device: torch.device,
         action_shape: Sequence[int] = (),
+        multi_discrete: bool = False,
     ) -> None:
         self.obs = Observations(steps + 1, num_envs, obs_shape, device)
         self.starts = torch.zeros(steps + 1, num_envs, dtype=torch.bool, device=device)
         """[T + 1, B] The observation opens an episode."""
         self.values = torch.zeros(steps + 1, num_envs, streams, device=device)
-        action_dtype = torch.float32 if action_shape else torch.long
+        action_dtype = torch.float32 if action_shape and not multi_discrete else torch.long
         self.actions = torch.zeros(steps, num_envs, *action_shape, dtype=action_dtype, device=device)
         self.log_probs = torch.zeros(steps, num_envs, device=device)
         self.rewards = torch.zeros(steps, num_envs, device=device)
@@ -100,7 +101,17 @@ class Rollout:
         """
         share = num_envs // ranks.current().world_size
         footprint = require_memory(steps, share, spaces.obs_shape, device, frame_shape, bonus_features)
-        rollout = cls(steps, share, spaces.obs_shape, frame_shape, streams, state_size, device, spaces.action_shape)
+        rollout = cls(
+            steps,
+            share,
+            spaces.obs_shape,
+            frame_shape,
+            streams,
+            state_size,
+            device,
+            spaces.action_shape,
+            multi_discrete=bool(spaces.action_sizes),
+        )
         rollout.ranks = ranks.current()
         rollout.footprint = footprint
         return rollout
@@ -122,7 +133,12 @@ class Rollout:
     def random_actions(self, spaces: Spaces) -> np.ndarray:
         """[B, ...] Uniform over the actions, or over [-1, 1] if they are continuous."""
         shape = (self._all_envs, *spaces.action_shape)
-        drawn = 2 * torch.rand(shape) - 1 if spaces.continuous else torch.randint(spaces.num_actions, shape)
+        if spaces.continuous:
+            drawn = 2 * torch.rand(shape) - 1
+        elif spaces.action_sizes:
+            drawn = torch.stack([torch.randint(size, shape[:1]) for size in spaces.action_sizes], 1)
+        else:
+            drawn = torch.randint(spaces.num_actions, shape)
         return self.ranks.shard(drawn).numpy()
 
     def add(self, t: int, group: slice, steps: Steps) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from atarilab.environments import layouts
 from atarilab.opencv import cv2
 from atarilab.playing.players import Decision
 
@@ -41,7 +42,8 @@ def fit(screen: np.ndarray) -> np.ndarray:
 class Panel:
     """The side panel. It remembers the recent metrics that it plots."""
 
-    def __init__(self, action_names: Sequence[str]) -> None:
+    def __init__(self, action_names: Sequence[str], layout: layouts.Layout | None = None) -> None:
+        self._layout = layout
         self._names = [name.lower() for name in action_names]
         self._traces: dict[str, collections.deque[float]] = {}
         self._image = np.empty(0, np.uint8)
@@ -73,22 +75,35 @@ class Panel:
             cv2.rectangle(self._image, (x, y), (x + width - 1, y + height - 1), colour, cv2.FILLED)
 
     def _observation(self, obs: np.ndarray, top: int) -> int:
+        """Four columns, each a tile or five numbers."""
         self._text("what the agent sees" + (", newest last" if obs.ndim == 3 else ""), _MARGIN, top)
         side = _INNER // 4 - 3
-        if obs.ndim == 3:
-            for index, frame in enumerate(obs[-4:]):
-                left = _MARGIN + index * (side + 4)
-                tile = cv2.resize(frame, (side, side), interpolation=cv2.INTER_AREA)
-                self._image[top + 8 : top + 8 + side, left : left + side] = tile[..., None]
-        else:
-            for index, value in enumerate(obs[:20]):
-                self._text(f"{value:+.3g}", _MARGIN + index % 4 * side, top + 22 + index // 4 * 17, _BRIGHT)
+        frames, numbers = self._frames_and_numbers(obs)
+        for index, frame in enumerate(frames):
+            left = _MARGIN + index * (side + 4)
+            tile = cv2.resize(frame, (side, side), interpolation=cv2.INTER_AREA)
+            self._image[top + 8 : top + 8 + side, left : left + side] = tile[..., None]
+        columns = 4 - len(frames)
+        for index, value in enumerate(numbers[: 5 * columns]):
+            row, column = divmod(index, columns)
+            left = _MARGIN + len(frames) * (side + 4) + column * side
+            self._text(f"{value:+.3g}", left, top + 22 + row * 17, _BRIGHT)
         return top + side + 32
+
+    def _frames_and_numbers(self, obs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """Of mixed observations, the newest frame is shown, with each image's channels averaged."""
+        if obs.ndim == 3:
+            return list(obs[-4:]), np.empty(0)
+        if self._layout is None:
+            return [], obs
+        images, vector = layouts.split(self._layout, obs[None, -layouts.frame_size(self._layout) :])
+        return [(255 * image[0].mean(0)).round().astype(np.uint8) for image in images[:3]], vector[0]
 
     def _actions(self, decision: Decision, top: int) -> int:
         self._text(decision.title, _MARGIN, top)
         values = decision.preferences[0]
         shown = np.sort(np.argsort(-values)[:_MOST_ACTIONS])
+        chosen = decision.chosen_columns()[0]
         lengths = values if decision.are_probabilities else 0.1 + 0.9 * _to_unit(values)
         columns = 2 if len(shown) > 9 else 1
         rows = -(-len(shown) // columns)
@@ -98,7 +113,7 @@ class Panel:
             y = top + 8 + place % rows * 18
             self._box(x, y, width, 16, _WELL)
             self._box(x, y, round(width * float(lengths[action])), 16, _BAR)
-            colour = _CHOSEN if decision.actions.ndim == 1 and action == decision.actions[0] else _BRIGHT
+            colour = _CHOSEN if action in chosen else _BRIGHT
             self._text(self._names[action], x + 4, y + 12, colour, 0.4)
             self._text(
                 f"{values[action]:.{2 if decision.are_probabilities else 3}f}", x + width - 4, y + 12, colour, 0.4, True

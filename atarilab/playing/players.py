@@ -17,7 +17,7 @@ class Decision(NamedTuple):
     """B actions, and what the agent thought."""
 
     actions: np.ndarray
-    """[B], or [B, A] if they are continuous."""
+    """[B], or [B, D] if they are continuous or MultiDiscrete."""
     title: str
     """What `preferences` are."""
     preferences: np.ndarray
@@ -27,10 +27,24 @@ class Decision(NamedTuple):
     are_probabilities: bool = True
     outcomes: tuple[np.ndarray, np.ndarray] | None = None
     """The chosen action's return distribution, if the agent has one: returns [B, N] and their weights [B, N]."""
+    action_sizes: tuple[int, ...] = ()
+    """Of MultiDiscrete actions: how many of the `preferences` belong to each entry."""
 
     def most_preferred(self) -> np.ndarray:
         """The actions that leave nothing to chance: the likeliest, those of the highest value, or the means."""
+        if self.action_sizes:
+            entries = np.split(self.preferences, self._first_columns()[1:], axis=1)
+            return np.stack([entry.argmax(1) for entry in entries], 1)
         return self.preferences if self.actions.dtype.kind == "f" else self.preferences.argmax(1)
+
+    def chosen_columns(self) -> np.ndarray:
+        """[B, ...] The columns of `preferences` that `actions` stand for. Continuous actions have none."""
+        if self.action_sizes:
+            return self._first_columns() + self.actions
+        return self.actions[:, None] if self.actions.ndim == 1 else np.empty((len(self.actions), 0), int)
+
+    def _first_columns(self) -> np.ndarray:
+        return np.cumsum([0, *self.action_sizes[:-1]])
 
 
 class Player(Protocol):
@@ -66,12 +80,19 @@ class PolicyPlayer:
         opening = transfer.upload(starts, self._device)[None]
         distribution, values, self._state = self._policy(seen, self._memory(len(obs)), opening)
         traces = dict(zip(("value of game reward", "value of bonus"), values[0].cpu().numpy().T, strict=False))
-        continuous = isinstance(distribution, distributions.Gaussian)
-        uniform = random.random(distribution.mean.shape if continuous else (1, len(obs)))
-        actions = distribution.sample(transfer.upload(uniform, self._device))[0].cpu().numpy()
-        if continuous:
-            return Decision(actions, "mean action", distribution.mean[0].cpu().numpy(), traces, are_probabilities=False)
-        return Decision(actions, "action probabilities", distribution.log_probs[0].exp().cpu().numpy(), traces)
+
+        def sample(*action_shape: int) -> np.ndarray:
+            uniform = random.random((1, len(obs), *action_shape))
+            return distribution.sample(transfer.upload(uniform, self._device))[0].cpu().numpy()
+
+        if isinstance(distribution, distributions.Gaussian):
+            means = distribution.mean[0].cpu().numpy()
+            return Decision(sample(means.shape[1]), "mean action", means, traces, are_probabilities=False)
+        probs = distribution.log_probs[0].exp().cpu().numpy()
+        if isinstance(distribution, distributions.MultiCategorical):
+            sizes = tuple(entry.log_probs.shape[-1] for entry in distribution.entries)
+            return Decision(sample(len(sizes)), "action probabilities", probs, traces, action_sizes=sizes)
+        return Decision(sample(), "action probabilities", probs, traces)
 
 
 class GreedyPlayer:
