@@ -6,13 +6,20 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from atarilab.errors import RunError, exit_status
 from atarilab.storage import files
-from atarilab.sweeps.job import FAILED, FINISHED, STOPPED, Job
+from atarilab.sweeps.job import FAILED, FINISHED, STOPPED, Job, Outcome
 from atarilab.system import signals
+
+_SEARCH = "sweep"
+
+
+def search_job(path: Path, out: Path, at_once: int) -> Job:
+    """The one job that runs the whole search of the sweep file `path`."""
+    return Job("search", _SEARCH, {"file": str(path.resolve()), "jobs": at_once}, out=out.resolve(), cwd=Path.cwd())
 
 
 def write_jobs(path: Path, jobs: Sequence[Job]) -> None:
@@ -30,7 +37,18 @@ def read_jobs(path: Path) -> list[Job]:
 
 
 def _last_save(job: Job) -> int:
-    return max((path.stat().st_mtime_ns for path in job.file("").glob("checkpoints/*.pt")), default=0)
+    saves = job.out.glob("*/checkpoints/*.pt") if job.command == _SEARCH else job.file("").glob("checkpoints/*.pt")
+    return max((path.stat().st_mtime_ns for path in saves), default=0)
+
+
+def _train(job: Job, cores: int, should_stop: Callable[[], bool]) -> Outcome:
+    if job.command != _SEARCH:
+        return job.run(cores, should_stop)
+    from atarilab.sweeps import search, space  # they load Optuna and torch
+
+    os.chdir(job.cwd)
+    at_once = job.settings["jobs"]
+    return search.run(space.read(Path(job.settings["file"]), job.out), at_once, max(1, cores // at_once), should_stop)
 
 
 def run(job: Job, task_id: str, cores: int) -> None:
@@ -42,7 +60,7 @@ def run(job: Job, task_id: str, cores: int) -> None:
     save_before = _last_save(job)
     with signals.StopRequest(impatient=False) as stop:
         signal.signal(signal.SIGUSR1, lambda *_: out_of_time.set())
-        outcome = job.run(cores, lambda: stop.received or out_of_time.is_set())
+        outcome = _train(job, cores, lambda: stop.received or out_of_time.is_set())
         if outcome.state == FAILED:
             raise RunError(f"{job.name}: {outcome.detail}")
         print(f"{outcome.state} {job.name}", flush=True)

@@ -22,6 +22,8 @@ from atarilab.system import machine, processes
 FINISHED = "finished"
 STOPPED = "stopped"
 FAILED = "failed"
+KILLED = "killed"
+"""How the detail of a failure starts if a signal ended the process."""
 PACKAGE_PARENT = str(Path(launcher.__file__).resolve().parent.parent)
 
 _POLL_SECONDS = 0.2
@@ -119,7 +121,7 @@ class Job(NamedTuple):
 
     def _cause(self, status: int, log_start: int) -> str:
         if status < 0:
-            return "killed"
+            return KILLED
         if status == 0:
             return 'it made no run folder. A script must end in: if __name__ == "__main__": main()'
         lines = self.file(".log").read_bytes()[log_start:].decode(errors="replace").strip().splitlines()

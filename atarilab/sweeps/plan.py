@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from atarilab.errors import UsageError, suggest
 from atarilab.sweeps import bonuses, trainers
 from atarilab.sweeps.job import Job
 
-_KEYS = ("trainer", "config", "settings", "grid", "slurm")
+_KEYS = ("trainer", "config", "settings", "grid", "slurm", "ranges", "search")
 _LONGEST_NAME = 120
 _MOST_RUNS = 100_000
 
@@ -80,10 +81,17 @@ def _settings(command: str, chosen: dict[str, Any], path: Path) -> dict[str, Any
 
 def read(path: Path, out: Path) -> list[Job]:
     """One job for each point of the grid, with its folder under `out`. Seeds vary slowest."""
-    file = presets.read_toml(path)
+    return jobs_of(presets.read_toml(path), path, out, params={}, labels={})
+
+
+def jobs_of(
+    file: dict[str, Any], path: Path, out: Path, params: Mapping[str, Any], labels: Mapping[str, Any]
+) -> list[Job]:
+    """As `read`, for the contents of `path`. Each job also has the settings `params`, and `labels` in its name."""
     for key in file.keys() - _KEYS:
         raise UsageError(f"{path}: unknown key {key!r}.{suggest(key, _KEYS)} Settings go under [settings] or [grid].")
     common = {name: file[name] for name in ("trainer", "config") if name in file} | _table(file, "settings", path)
+    common |= params
     grid = _grid(file, common, path)
     keys = sorted(grid, key=lambda key: key != "seed")
     jobs = {}
@@ -95,6 +103,6 @@ def read(path: Path, out: Path) -> list[Job]:
         for key in bonuses.of_others(trainers.config_class(command), chosen, grid.get("bonus", [])):
             del chosen[key]
             point.pop(key, None)  # so the points that differ in it alone are one run
-        name = _name(point)
+        name = _name({**point, **labels})
         jobs[name] = Job(name, command, _settings(command, chosen, path), out=out.resolve(), cwd=Path.cwd())
     return list(jobs.values())
