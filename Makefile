@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-all quick lint
 
 # Three minutes of RND on Montezuma's Revenge, then a video. Running it again trains the same run further.
 demo: $(VENV)/requirements.installed
@@ -10,6 +10,10 @@ demo: $(VENV)/requirements.installed
 	$(BIN)/python enjoy.py runs/demo --record runs/demo/demo.mp4 --max-seconds 30
 
 test: $(VENV)/requirements-dev.installed
+	$(BIN)/python -m pytest -n 2
+
+# With the optional extras installed, so that no test is skipped for lack of one.
+test-all: $(VENV)/requirements-extras.installed
 	$(BIN)/python -m pytest -n 2
 
 # The tests that take under a second each.

@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -21,6 +22,8 @@ from atarilab.runs import checkpoints
 from support import PRESETS, ROOT, has_logged, refusal, start_script, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+TESTED_EXTRAS = ["minigrid", "optuna", "peers", "ray", "wandb"]
 SCRIPTS = {command.replace("-", "_") for command in launcher.COMMANDS.keys() - launcher.IN_PACKAGE.keys()}
 SHARED = ["utils", "envs", "models"]
 TOP_LEVEL = {*SCRIPTS, *SHARED}
@@ -52,6 +55,7 @@ def layers_imported_by(path):
     [
         ("requirements.txt", PROJECT["project"]["dependencies"]),
         ("requirements-dev.txt", PROJECT["project"]["optional-dependencies"]["dev"]),
+        ("requirements-extras.txt", [entry for name in TESTED_EXTRAS for entry in EXTRAS[name]]),
     ],
 )
 def test_the_pins_are_within_the_ranges(file, ranges):
@@ -59,6 +63,21 @@ def test_the_pins_are_within_the_ranges(file, ranges):
     allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}
     assert pins.keys() == allowed.keys()
     assert [name for name, version in pins.items() if version not in allowed[name]] == []
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(("target", "installs_extras"), [("demo", False), ("test", False), ("test-all", True)])
+def test_only_make_test_all_installs_an_extra(target, installs_extras):
+    commands = subprocess.check_output(["make", "--dry-run", "--always-make", "-C", ROOT, target], text=True)
+    files = re.findall(r"pip install -r (\S+)", commands)
+    installed = set()
+    while files:
+        text = (ROOT / files.pop()).read_text()
+        files += re.findall(r"(?m)^-r (\S+)", text)
+        installed.update(re.findall(r"(?m)^([\w-]+)==", text))
+    extras = {Requirement(entry).name for name in EXTRAS.keys() - {"dev"} for entry in EXTRAS[name]}
+    assert "torch" in installed
+    assert bool(installed & extras) == installs_extras
 
 
 def test_the_wheel_and_the_launcher_know_every_script():
