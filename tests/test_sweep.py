@@ -225,3 +225,9 @@ def test_the_replays_of_runs_at_once_fit_together(monkeypatch):
     assert 20e9 < rooms(10**7, 4, "cuda") < rooms(10**7, 1, "cuda") < 24e9
     assert 6e9 < rooms(10**7, 4, "cpu") < rooms(10**7, 1, "cpu") < 8e9
     assert rooms(10**5, 4, "cpu") > 4 * 7e9  # a short run never fills its replay of a million
+
+
+def test_runs_with_a_bonuss_own_settings_share_the_memory():
+    jobs = jobs_of('trainer = "dqn"\n[settings]\nbonus = "e3b"\n[grid]\ne3b_ridge = [0.1, 1.0]')
+    shares = sharing.on_this_machine(jobs, at_once=2)
+    assert [share[machine.GPU_SHARE] for share in shares.values()] == ["0.5", "0.5"]

@@ -30,5 +30,6 @@ def on_ray(gpus: float) -> dict[str, str]:
 
 def _filled(job: Job) -> float:
     """How much of its replay a run fills. The rest takes none of the host's memory."""
-    config = trainers.config_class(job.command).draft(job.settings)
+    sizes = {name: job.settings[name] for name in ("total_steps", "replay_size") if name in job.settings}
+    config = trainers.config_class(job.command).draft(sizes)
     return min(1.0, config.total_steps / max(1, getattr(config, "replay_size", 0)))
