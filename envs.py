@@ -32,11 +32,12 @@ class EnvConfig(Settings):
     noop_max: NoopCount = 0
     """A game starts with 1 to this many frames of doing nothing (at most 10,000). 0 turns that off."""
     frame_skip: Annotated[int, Range(1, 1000)] = 4
-    """Frames per step (at most 1,000). The agent sees the pixelwise maximum of the last two."""
+    """Frames per step (at most 1,000). In Atari, the agent sees the pixelwise maximum of the last two."""
     frame_stack: Annotated[int, Range(1, 256)] = 4
     """Observed frames in one observation (at most 256)."""
     frame_size: Annotated[int, Range(1, 210)] = 84
-    """Height and width of an observed frame (at most 210). Outside Atari, only sides over 128 are shrunk to this."""
+    """Height and width of an observed frame (at most 210). An image that is not preprocessed has only its sides over 128
+    shrunk to this."""
     life_loss_terminal: bool = False
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 4500
@@ -45,6 +46,8 @@ class EnvConfig(Settings):
     """The Atari game's variation, by ale-py's number. 0 is the game's default."""
     difficulty: Count = dataclasses.field(default=0, kw_only=True)
     """The console's difficulty switches, by ale-py's number. 0 is the game's default."""
+    preprocess_pixels: bool = dataclasses.field(default=False, kw_only=True)
+    """Outside Atari too, make images grey and apply frame_skip, frame_stack and frame_size. Atari games always do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -254,7 +257,8 @@ def make_env(
         return AtariEnv(game, config, render_mode)
     if config.mode or config.difficulty:
         raise UsageError(f"--mode and --difficulty are for Atari games, and {env_id} is not known as one. Drop them.")
-    return adapter.AdaptedEnv(env_id, config.max_episode_steps, config.frame_size, render_mode)
+    preprocessing = adapter.Preprocessing(config.frame_skip, config.frame_stack) if config.preprocess_pixels else None
+    return adapter.AdaptedEnv(env_id, config.max_episode_steps, config.frame_size, render_mode, preprocessing)
 
 
 def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.AdaptedEnv]:
@@ -264,7 +268,7 @@ def factory(env_id: str, config: EnvConfig) -> Callable[[], AtariEnv | adapter.A
 
 def stack_depth(env_id: str, config: EnvConfig) -> int:
     """How many frames one observation holds."""
-    return config.frame_stack if games.atari_game(env_id) else 1
+    return config.frame_stack if games.atari_game(env_id) or config.preprocess_pixels else 1
 
 
 def frame_shape(env_id: str, config: EnvConfig, obs_shape: Sequence[int]) -> list[int]:
@@ -280,12 +284,14 @@ def clips(env_id: str, clip_rewards: str) -> bool:
 def describe(env_id: str, config: EnvConfig) -> str:
     """The protocol in one line."""
     cap = f"cap {config.max_episode_steps:,} steps" if config.max_episode_steps else "no step cap"
-    if not games.atari_game(env_id):
-        return f"{env_id}: not Atari, so its own rules, {cap}"
     size = config.frame_size
+    frames = f"{config.frame_skip} frames a step, {config.frame_stack}x{size}x{size}"
+    if not games.atari_game(env_id):
+        rules = f"its own rules, {frames}" if config.preprocess_pixels else "its own rules"
+        return f"{env_id}: not Atari, so {rules}, {cap}"
     life_loss = "terminal" if config.life_loss_terminal else "not terminal"
     variation = f"mode {config.mode}, difficulty {config.difficulty}, " if config.mode or config.difficulty else ""
     return (
         f"{env_id}: {variation}sticky {config.sticky_prob:g}, no-ops {config.noop_max}, "
-        f"{config.frame_skip} frames a step, {config.frame_stack}x{size}x{size}, life loss {life_loss}, {cap}"
+        f"{frames}, life loss {life_loss}, {cap}"
     )

@@ -434,7 +434,7 @@ def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
     policy = checkpoint.init_kwargs.get("policy", {})
     if "heads" not in policy:
         return {}
-    names = ("frame_size", "frame_stack", "policy", "whiten_obs", "whiten_clip")
+    names = ("frame_size", "frame_stack", "preprocess_pixels", "policy", "whiten_obs", "whiten_clip")
     settings = {name: checkpoint.config[name] for name in names if name in checkpoint.config}
     return settings | {"encoder": policy["encoder"], "heads": policy["heads"]}
 

@@ -210,6 +210,30 @@ class Both(Signpost):
         return self.obs, float(action.tolist() == [self.half, 10 + self.flip]), True, False, {}
 
 
+class Clock(gymnasium.Env):
+    """A green screen, drawn over in place, that brightens by 10 and pays the action + 1 on each of its 10 frames."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Box(0, 255, (30, 40, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+        self.screen = np.zeros((30, 40, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.screen[..., 1] = 100
+        return self.screen, {}
+
+    def step(self, action):
+        self.screen[..., 1] += 10
+        return self.screen, action + 1, self.screen[0, 0, 1] == 200, False, {}
+
+    def render(self):
+        return self.screen
+
+
 class Shaped(gymnasium.Env):
     """Noise in any spaces."""
 
@@ -238,5 +262,5 @@ class Slow(Counter):
         return super().play(action)
 
 
-for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned, Aim, Signpost, Both, Slow):
+for toy in (Lock, Recall, Counter, Gamble, Dots, Broken, Poisoned, Aim, Signpost, Both, Clock, Slow):
     gymnasium.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -162,7 +162,10 @@ class Record:
     @property
     def protocol(self) -> str:
         """In words."""
-        return atari_protocol(self.config) if self.is_atari else f"its own rules, {_step_cap(self.config)}"
+        if self.is_atari:
+            return atari_protocol(self.config)
+        skip = f"{self.frames_per_step} frames a step, " if self.frames_per_step > 1 else ""
+        return f"its own rules, {skip}{_step_cap(self.config)}"
 
     @property
     def follows_route(self) -> bool:
@@ -175,8 +178,8 @@ class Record:
 
     @property
     def frames_per_step(self) -> int:
-        """Outside Atari, a step is a frame."""
-        return int(self.config["frame_skip"]) if self.is_atari else 1
+        """Outside Atari, a step is a frame unless --preprocess-pixels skips some."""
+        return int(self.config["frame_skip"]) if self.is_atari or self.config.get("preprocess_pixels") else 1
 
     def load_series(self, names: Iterable[str], also: Callable[[str], bool] | None = None) -> None:
         """Reads in one pass over metrics.jsonl what `series` would read in one pass each.

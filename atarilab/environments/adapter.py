@@ -8,12 +8,12 @@ import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from atarilab.environments import conversion, games, interface
+from atarilab.environments import conversion, games, interface, mario
 from atarilab.errors import UsageError, suggest
 
 
@@ -53,6 +53,8 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
         if importlib.util.find_spec("minigrid") is None:
             raise UsageError(f"--env {env_id} needs MiniGrid: pip install minigrid")
         importlib.import_module("minigrid")
+    if mario.is_mario(env_id):
+        mario.register(env_id)
     options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     try:
         env = gymnasium.make(env_id, **options)
@@ -69,7 +71,17 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
         if env_id.rpartition(":")[2] in gymnasium.registry:
             raise UsageError(f"--env {env_id} cannot be made: {error}") from None
         raise _unknown(env_id) from None
-    return interface.checked(env, env_id)
+    env = interface.checked(env, env_id)
+    return mario.with_movements(env) if mario.is_mario(env_id) else env
+
+
+class Preprocessing(NamedTuple):
+    """Atari's treatment of the screen, for another pixel environment. One of its own steps is then a frame."""
+
+    frame_skip: int = 1
+    """Frames for which an action is held. Their rewards are added up, and the last one is observed."""
+    frame_stack: int = 1
+    """Observed frames in one observation: newest last, and zeros before the episode's start."""
 
 
 class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
@@ -78,7 +90,14 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
     A checkpoint cannot hold a foreign object, so the state is the episode's seed and actions, which are replayed.
     """
 
-    def __init__(self, env_id: str, max_episode_steps: int, frame_size: int, render_mode: str | None = None) -> None:
+    def __init__(
+        self,
+        env_id: str,
+        max_episode_steps: int,
+        frame_size: int,
+        render_mode: str | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
         self._env = _make(env_id, None)
         if render_mode:
             if "rgb_array" not in self._env.metadata.get("render_modes", ()):
@@ -89,23 +108,27 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._max_steps = max_episode_steps
         self.metadata = self._env.metadata
         self.render_mode = render_mode
-        self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size)
+        self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size, preprocessing is not None)
         self._effect = conversion.Effector(env_id, self._env.action_space)
-        self.observation_space = self.observe.space
+        self._frame_skip, frame_stack = preprocessing or Preprocessing()
+        self.observation_space = conversion.stacked(self.observe.space, frame_stack)
         self.layout = self.observe.layout
         self.action_space = self._effect.space
-        self.action_names = self._effect.names
+        self.action_names = mario.action_names() if mario.is_mario(env_id) else self._effect.names
         self._seed = 0
         self._score = 0.0
         self._actions: list[Any] = []
         self._places: list[int] = []
         self._last = np.zeros(0)
+        self._skipped_screens: list[np.ndarray] = []
 
     def _see(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
         if "state_id" in info:
             with contextlib.suppress(TypeError, ValueError):  # only an integer makes a trail
                 self._places.append(int(info["state_id"]))
-        self._last = self.observe(observation)
+        frame = self.observe(observation)
+        earlier = self._last[len(frame) :]
+        self._last = np.concatenate([earlier, frame]) if len(earlier) else frame
         return self._last
 
     def _begin(self, seed: int) -> np.ndarray:
@@ -113,6 +136,8 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._score = 0.0
         self._actions = []
         self._places = []
+        self._last = np.zeros(self.observation_space.shape or (), self.observation_space.dtype)
+        self._skipped_screens = []
         observation, info = self._env.reset(seed=seed)
         return self._see(observation, info)
 
@@ -122,7 +147,7 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._actions.append(np.asarray(action).tolist())
-        observation, reward, terminated, truncated, info = self._env.step(self._effect(self._actions[-1]))
+        observation, reward, terminated, truncated, info = self._hold(self._actions[-1])
         obs = self._see(observation, info)
         self._score += float(reward)
         truncated = not terminated and (truncated or len(self._actions) == self._max_steps)
@@ -131,18 +156,37 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
             info["game"] = games.Game(self._score, len(self._actions), bool(truncated), trail=self._trail())
         return obs, float(reward), bool(terminated), bool(truncated), info
 
+    def _hold(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Plays `frame_skip` frames, or fewer if the episode ends."""
+        total = 0.0
+        for frame in range(self._frame_skip):
+            if frame and self.render_mode == "rgb_array_list":
+                self._skipped_screens.append(np.array(self._screen()))  # an emulator draws over the same array
+            observation, reward, terminated, truncated, info = self._env.step(self._effect(action))
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
     def _trail(self) -> games.Trail | None:
         if len(self._places) != len(self._actions) + 1:
             return None
         discrete = isinstance(self.action_space, gymnasium.spaces.Discrete)
         return games.Trail(tuple(self._places), tuple(self._actions) if discrete else ())
 
-    def render(self) -> Any:
+    def _screen(self) -> Any:
         try:
-            screen: Any = self._env.render()
+            return self._env.render()
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{self._id} cannot be drawn: {error}") from None
-        return [screen] if self.render_mode == "rgb_array_list" else screen
+
+    def render(self) -> Any:
+        """The screen or, in `rgb_array_list` mode, a list of it and those skipped since the last call."""
+        if self.render_mode != "rgb_array_list":
+            return self._screen()
+        screens = [*self._skipped_screens, self._screen()]
+        self._skipped_screens = []
+        return screens
 
     def close(self) -> None:
         self._env.close()

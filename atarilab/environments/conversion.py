@@ -62,9 +62,11 @@ def _flat(space: spaces.Space[Any], value: Any) -> np.ndarray:
 class _Image:
     """Converts the images of one space to uint8 [C, H, W]."""
 
-    def __init__(self, space: spaces.Box[Any], frame_size: int) -> None:
+    def __init__(self, space: spaces.Box[Any], frame_size: int, preprocess: bool) -> None:
         channels, *sides = _planes(space.low).shape
-        self.shape = (channels, *(frame_size if side > _LARGEST_IMAGE else side for side in sides))
+        self._to_grey = preprocess and channels == 3
+        sides = [frame_size if preprocess or side > _LARGEST_IMAGE else side for side in sides]
+        self.shape = (1 if self._to_grey else channels, *sides)
         self._low = float(space.low.min())
         wide_enough = np.result_type(space.dtype, np.float32)  # the span of int8 is no int8
         self._span = float(np.subtract(space.high.max(), space.low.min(), dtype=wide_enough))
@@ -73,6 +75,8 @@ class _Image:
         planes = _planes(np.asarray(image))
         if planes.dtype != np.uint8 or (self._low, self._span) != (0, 255):
             planes = ((planes - self._low) * (255 / (self._span or 1))).round().clip(0, 255).astype(np.uint8)
+        if self._to_grey:
+            planes = cv2.cvtColor(planes.transpose(1, 2, 0), cv2.COLOR_RGB2GRAY)[None]
         _, height, width = self.shape
         if planes.shape[1:] != (height, width):
             return np.stack([cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA) for plane in planes])
@@ -80,11 +84,14 @@ class _Image:
 
 
 class Observer:
-    """An image alone becomes uint8 [C, H, W]. Anything else becomes one float32 vector. Text is left out."""
+    """An image alone becomes uint8 [C, H, W]. Anything else becomes one float32 vector. Text is left out.
+
+    With `preprocess`, every image is resized to `frame_size`, and one with three channels is made grey.
+    """
 
     space: spaces.Box[Any]
 
-    def __init__(self, env_id: str, space: spaces.Space[Any], frame_size: int) -> None:
+    def __init__(self, env_id: str, space: spaces.Space[Any], frame_size: int, preprocess: bool = False) -> None:
         self._id = env_id
         self._source = space
         kept: dict[int, Any] = {index: leaf for index, leaf in enumerate(_leaves(space)) if not _is_text(leaf)}
@@ -92,7 +99,9 @@ class Observer:
         for leaf in list(kept.values()) or _leaves(space) or [space]:
             if not isinstance(leaf, known):
                 raise UsageError(f"{env_id} has {type(leaf).__name__} observations. Wrap it to give arrays of numbers.")
-        self._images = {index: _Image(leaf, frame_size) for index, leaf in kept.items() if _is_image(leaf)}
+        self._images = {index: _Image(leaf, frame_size, preprocess) for index, leaf in kept.items() if _is_image(leaf)}
+        if preprocess and not self._images:
+            raise UsageError(f"{env_id} shows no image of at least 16x16 to preprocess. Use --no-preprocess-pixels.")
         self._vectors = {index: leaf for index, leaf in kept.items() if index not in self._images}
         image_shapes = [list(image.shape) for image in self._images.values()]
         vector_size = sum(spaces.flatdim(leaf) for leaf in self._vectors.values())
@@ -127,6 +136,13 @@ class Observer:
         pixels = [image.ravel() / np.float32(255) for image in images]
         vectors = [_flat(leaf, parts[index]) for index, leaf in self._vectors.items()]
         return np.concatenate(pixels + vectors, dtype=np.float32)
+
+
+def stacked(space: spaces.Box[Any], depth: int) -> spaces.Box[Any]:
+    """The space of `depth` frames of an `Observer`, joined along their first axis."""
+    low = np.concatenate([space.low] * depth)
+    high = np.concatenate([space.high] * depth)
+    return spaces.Box(low, high, dtype=low.dtype.type)
 
 
 class Effector:

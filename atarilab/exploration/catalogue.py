@@ -157,7 +157,8 @@ def init_kwargs(
             f"--bonus {config.bonus} per action needs discrete actions, not MultiDiscrete or Box. Use one per state."
         )
     if obs_shape is None:
-        stack = values["frame_stack"] if games.atari_game(values.get("env", "")) else 1
+        is_stacked = games.atari_game(values.get("env", "")) or values.get("preprocess_pixels")
+        stack = values["frame_stack"] if is_stacked else 1
         obs_shape = [stack * frame_shape[0], *frame_shape[1:]]
     return {
         "frame_shape": list(frame_shape),
