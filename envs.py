@@ -36,8 +36,8 @@ class EnvConfig(Settings):
     frame_stack: Annotated[int, Range(1, 256)] = 4
     """Observed frames in one observation (at most 256)."""
     frame_size: Annotated[int, Range(1, 210)] = 84
-    """Height and width of an observed frame (at most 210). An image that is not preprocessed has only its sides over 128
-    shrunk to this."""
+    """Height and width of an observed frame (at most 210). An image that is not preprocessed is shrunk to this
+    only along a side over 128."""
     life_loss_terminal: bool = False
     """A lost life ends the learner's episode. The game goes on, and its score covers all lives."""
     max_episode_steps: Count = 4500

@@ -58,7 +58,9 @@ class Cells(_Counting):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if len(setup.frame_shape) != 3:
-            raise UsageError("--bonus cells needs images, and this environment gives vectors. Use --bonus simhash.")
+            raise UsageError(
+                "--bonus cells needs images alone, and this environment gives vectors. Use --bonus simhash."
+            )
         self.table = tables.ExactTable(setup.num_actions if setup.per_action else 1)
 
     def key(self, states: States) -> Tensor:
