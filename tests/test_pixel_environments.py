@@ -3,14 +3,16 @@
 import importlib.util
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
 import envs
+import toys
 import train_dqn
 import train_rnd
 from atarilab.analysis.records import Record
-from atarilab.environments import layouts
+from atarilab.environments import layouts, maze
 from atarilab.errors import UsageError
 from support import assert_same_run, episodes, stopping_at
 from test_other_environments import QUICK
@@ -52,6 +54,16 @@ def test_vectors_beside_an_image_are_stacked_with_it():
     (image,), vector = layouts.split(env.layout, env.reset(seed=0)[0][None])
     assert image[0].max((1, 2)).tolist() == [0, 0, 1]
     assert abs(vector[0]).tolist() == [0, 0, 1]
+
+
+def test_the_mazes_maps_are_made_from_whole_stacks():
+    env = envs.make_env("atarilab/Maze-v0", PIXELS)
+    assert np.array_equal(env.observe_as_first(maze.observation(maze.START)), env.reset(seed=0)[0])
+
+
+def test_a_users_own_id_is_not_taken_for_marios():
+    gymnasium.register("SuperMarioBrosOfMine-v0", toys.Clock)
+    assert envs.make_env("SuperMarioBrosOfMine-v0").action_names == ["0", "1"]
 
 
 def test_an_environment_without_pixels_is_refused():

@@ -110,8 +110,8 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self.render_mode = render_mode
         self.observe = conversion.Observer(env_id, self._env.observation_space, frame_size, preprocessing is not None)
         self._effect = conversion.Effector(env_id, self._env.action_space)
-        self._frame_skip, frame_stack = preprocessing or Preprocessing()
-        self.observation_space = conversion.stacked(self.observe.space, frame_stack)
+        self._frame_skip, self._frame_stack = preprocessing or Preprocessing()
+        self.observation_space = conversion.stacked(self.observe.space, self._frame_stack)
         self.layout = self.observe.layout
         self.action_space = self._effect.space
         self.action_names = mario.action_names() if mario.is_mario(env_id) else self._effect.names
@@ -121,6 +121,11 @@ class AdaptedEnv(gymnasium.Env[np.ndarray, Any]):
         self._places: list[int] = []
         self._last = np.zeros(0)
         self._skipped_screens: list[np.ndarray] = []
+
+    def observe_as_first(self, observation: Any) -> np.ndarray:
+        """What the agent would see if an episode began with this observation of the environment's own."""
+        frame = self.observe(observation)
+        return np.concatenate([np.zeros_like(frame)] * (self._frame_stack - 1) + [frame])
 
     def _see(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
         if "state_id" in info:

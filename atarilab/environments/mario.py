@@ -11,7 +11,10 @@ from atarilab.errors import UsageError
 
 def is_mario(env_id: str) -> bool:
     """Whether the id is one of that package's. As `module:Id` it is any other environment, with 256 actions."""
-    return env_id.startswith("SuperMarioBros") and ":" not in env_id
+    if not env_id.startswith("SuperMarioBros") or ":" in env_id:
+        return False
+    spec = gymnasium.registry.get(env_id)  # a user may have registered a like name
+    return spec is None or (str(spec.entry_point).startswith("gym_super_mario_bros:") and not spec.additional_wrappers)
 
 
 def register(env_id: str) -> None:

@@ -28,7 +28,7 @@ def survey(
 ) -> dict[str, np.ndarray]:
     """Puts the player on every open cell. Each array is [24, 24, A], with NaN in the walls."""
     with contextlib.closing(factory()) as env:
-        obs = np.stack([env.observe(maze.observation(cell)) for cell in _CELLS])
+        obs = np.stack([env.observe_as_first(maze.observation(cell)) for cell in _CELLS])
     seen = transfer.upload(obs, next(network.parameters()).device)
     visits = [[visit_map.actions[row * maze.SIDE + column, action] for action in range(4)] for row, column in _CELLS]
     by_cell = {"visits": torch.tensor(visits)}
