@@ -1,6 +1,7 @@
 """Sharing a machine's memory among runs. Each would otherwise see all of it free, and fill it only later."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from atarilab.sweeps import trainers
 from atarilab.sweeps.job import Job
@@ -30,6 +31,8 @@ def on_ray(gpus: float) -> dict[str, str]:
 
 def _filled(job: Job) -> float:
     """How much of its replay a run fills. The rest takes none of the host's memory."""
-    sizes = {name: job.settings[name] for name in ("total_steps", "replay_size") if name in job.settings}
+    sizes: dict[str, Any] = {
+        name: job.settings[name] for name in ("total_steps", "replay_size") if name in job.settings
+    }
     config = trainers.config_class(job.command).draft(sizes)
     return min(1.0, config.total_steps / max(1, getattr(config, "replay_size", 0)))

@@ -5,7 +5,7 @@ import csv
 import io
 import sqlite3
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import filelock
 import numpy as np
@@ -25,8 +25,8 @@ FILE = "study.db"
 BEST = "best.toml"
 TRIALS = "trials.csv"
 
-Trial = optuna.Trial
-State = optuna.trial.TrialState
+Trial: TypeAlias = optuna.Trial
+State: TypeAlias = optuna.trial.TrialState
 
 
 class Study:
