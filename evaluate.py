@@ -82,8 +82,14 @@ def evaluate(options: Options) -> dict[str, Any]:
     if files.expand(options.checkpoint_or_run).is_file() or not folder.holds_run(run_dir):
         raise UsageError(f"--save keeps the result in a run folder. Name one in the place of {path}, or drop --save.")
     chosen = {name: getattr(options, name) for name in _CHANGE_THE_SCORE}
-    result = final_scores.find(run_dir, checkpoint.step, chosen) or _play(checkpoint, path, options)
-    result |= {"checkpoint": str(path), "options": chosen, "trained_steps": reading.last_step(run_dir)}
+    weights = checkpoint.digest()
+    result = final_scores.find(run_dir, weights, chosen) or _play(checkpoint, path, options)
+    result |= {
+        "weights": weights,
+        "checkpoint": str(path),
+        "options": chosen,
+        "trained_steps": reading.last_step(run_dir),
+    }
     final_scores.add(run_dir, result)
     return result
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from atarilab import compat
+from atarilab.compat import formats
 from atarilab.config.settings import Formerly, OneOf, Settings, Switch
 from atarilab.environments.layouts import Layout
 from atarilab.errors import UsageError
@@ -105,6 +106,8 @@ ENCODERS: dict[str, Callable[[int], nn.Module]] = {
     "impala": impala,
 }
 """What --encoder and --bonus-encoder choose from, in every trainer. The layers get frames that are scaled to [0, 1]."""
+
+_STOCK_ENCODERS = dict(ENCODERS)  # before any script has added or replaced one
 
 EncoderName = Annotated[str, OneOf(ENCODERS)]
 
@@ -346,7 +349,7 @@ class QNetwork(nn.Module):
     def dead_units(self, obs: Tensor) -> float:
         """The share of the hidden units under the advantages that are 0 for all of obs [B, ...], without noise."""
         streams: Any = self.advantage if self.members > 1 else [self.advantage]
-        hidden_layers = [stream[:2] for stream in streams] if self.shared is None else [self.shared]
+        hidden_layers = [stream[:-2] for stream in streams] if self.shared is None else [self.shared]
         was_training = self.training
         self.eval()
         x, _ = self.head.embed(self.encoder(obs))
@@ -367,12 +370,10 @@ def make_bonus(**init_kwargs: Any) -> Bonus:
 
 def load_network(checkpoint: Checkpoint, device: torch.device, allow_import: bool = False) -> Any:
     """The agent's network in a checkpoint, in eval mode. A user's own code is loaded only with `allow_import`."""
-    for setting in ("encoder", "bonus_encoder"):
-        if checkpoint.config.get(setting, "tiny") not in ENCODERS:
-            networks.import_script(checkpoint, allow_import, f"encoder {checkpoint.config[setting]!r}")
     name = next(iter(checkpoint.init_kwargs))
     kind = networks.find_class(checkpoint, name, sys.modules[__name__], allow_import)
-    return place(networks.rebuild(checkpoint, name, kind), device).eval()
+    with networks.encoders_of(checkpoint, name, ENCODERS, _STOCK_ENCODERS, allow_import):
+        return place(networks.rebuild(checkpoint, name, kind), device).eval()
 
 
 def load_player(
@@ -386,24 +387,25 @@ def load_player(
     """The agent in a checkpoint, ready to play. Give `network` if you have it from `load_network` already."""
     if network is None:
         network = load_network(checkpoint, device, allow_import)
-    if not hasattr(network, "player"):
+    make_player = getattr(network, "player", None) or formats.player_of_released_network(network)
+    if make_player is None:
         kind = type(network).__name__
         raise UsageError(f"{kind} does not say how it plays. Give it a player() method, as models.py has.")
     acts_on_bonus = checkpoint.config.get("eval_optimism", False)
     bonus = None
     if "settings" in checkpoint.init_kwargs.get("bonus", {}) and (show_bonus or acts_on_bonus):
         bonus_name = checkpoint.init_kwargs["bonus"]["settings"]["bonus"]
-        if allow_import or bonus_name in catalogue.BUILT_IN:
+        runs_code = bonus_name not in catalogue.BUILT_IN or checkpoint.classes.get("bonus", {}).get("own_encoder")
+        if allow_import or not runs_code:
             build = functools.partial(make_bonus, file=bonus_files.for_playing(checkpoint))
-            bonus = place(networks.rebuild(checkpoint, "bonus", build), device).eval()
+            with networks.encoders_of(checkpoint, "bonus", ENCODERS, _STOCK_ENCODERS, allow_import):
+                bonus = place(networks.rebuild(checkpoint, "bonus", build), device).eval()
         elif acts_on_bonus:
             raise UsageError(
                 f"this agent acts on the bonus {bonus_name!r}, which runs a file. If you trust it: --allow-import."
             )
-    if acts_on_bonus:
-        player = network.player(checkpoint.config, device, bonus)
-    else:
-        player = network.player(checkpoint.config, device)
+    with_bonus = {"bonus": bonus} if acts_on_bonus else {}
+    player = make_player(checkpoint.config, device, **with_bonus)
     return players.ShowingBonus(player, bonus, device) if bonus is not None and show_bonus else player
 
 

@@ -199,8 +199,9 @@ class Worker:
         terms = segment_loss(config, self.local, segment)
         terms["loss/total"].backward()
         terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.local.parameters(), config.max_grad_norm)
-        means = torch.stack([term.detach().float().mean() for term in terms.values()])
-        metrics = dict(zip(terms, means.tolist(), strict=True))
+        means = Means()
+        means.add(terms)
+        metrics = means.take()
         if not math.isfinite(metrics["loss/total"] + metrics["optimiser/grad_norm"]):
             raise FloatingPointError("the loss or its gradient is not finite, so it was not applied")
         for local, shared in self.pairs:

@@ -271,24 +271,25 @@ class Agent:
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
         with precision.bfloat16(self.device, self.config.bf16):
-            fit, q = self._loss(self, batch)
+            fit, detached_q = self._loss(self, batch)  # a further term of the loss belongs in q_loss
         loss = (batch.weights * fit.loss).mean()
         loss.backward()
         norm = optimisers.clip_gradients(self.parameters, self.config.max_grad_norm)
         self.optimiser.step()
         return {
             "loss/total": loss.detach(),
-            "q/mean": q.amax(1).mean(),
-            "q/spread": (q.amax(1) - q.amin(1)).mean(),
+            "q/mean": detached_q.amax(1).mean(),
+            "q/spread": (detached_q.amax(1) - detached_q.amin(1)).mean(),
             "optimiser/grad_norm": norm,
             "replay/priority": fit.priority,
         }
 
 
 def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
-    """Each transition's loss and priority, and the online Q-values [K * B, A]. Every pass draws its own noise.
+    """Each transition's loss and priority, and the online Q-values [K * B, A], detached for the logs.
 
     target = n-step return + discount * Z_target(s', argmax_a Q(s', a)), and the head says how Z(s, a) is fitted to it.
+    Every pass draws its own noise. A term that is added to `loss` may be a value for each transition, or a mean.
     """
     config = agent.config
     online = agent.online

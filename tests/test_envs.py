@@ -212,6 +212,16 @@ def test_a_counter_that_fills_with_other_signs_stops_at_a_million(game, ram, sho
     assert rewards == [short_by]
 
 
+def test_the_score_counts_on_in_a_users_own_registration_that_is_not_played_as_atari():
+    if "AsterixRam-v0" not in gymnasium.registry:
+        gymnasium.register("AsterixRam-v0", "ale_py.env:AtariEnv", kwargs={"game": "asterix", "obs_type": "ram"})
+    env = envs.make_env("AsterixRam-v0", envs.EnvConfig(max_episode_steps=180))
+    env.ale = env._env.unwrapped.ale
+    rewards, info = rewards_after(env, {0x5E: 0x99, 0x5F: 0x99, 0x60: 0x50})
+    assert min(rewards) > 0
+    assert info["game"].score >= 1_000_000
+
+
 def test_a_rollover_pays_the_same_in_a_restored_game():
     original, copy = envs.make_env("asterix"), envs.make_env("asterix")
     rewards_after(original, {0x5E: 0x99, 0x5F: 0x99, 0x60: 0x50}, steps=1)

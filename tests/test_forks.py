@@ -17,7 +17,8 @@ import models
 import train_rnd
 from atarilab import launcher
 from atarilab.analysis import compare, curves, records, report
-from support import ROOT, latest, points, refusal, same
+from atarilab.runs import checkpoints, sources
+from support import CPU, ROOT, latest, points, refusal, same
 
 TOY = ["--env", "CartPole-v1", "--num-envs", "2", "--rollout-steps", "32", "--epochs", "1", "--minibatches", "1"]
 TOY += ["--bonus", "none", "--heads", "linear", "--total-steps", "64", "--threads", "1", "--env-processes", "1"]
@@ -107,6 +108,66 @@ def test_an_own_class_is_loaded_only_when_allowed_and_as_it_was_trained(capsys):
     assert max(scored("run", allow_import=True)["scores"]) <= 11
     Path("train_mine.py").unlink()
     assert "needs train_mine.py" in refusal(evaluate.main, ["alone.pt", "--allow-import"], capsys)
+
+
+def test_a_subclass_is_rebuilt_with_its_own_arguments():
+    own = "\nclass Scaled(models.PpoPolicy):\n    def __init__(self, *args, scale=1.0, **kwargs):\n"
+    own += "        super().__init__(*args, **kwargs)\n        self.scale = scale\n\n\nclass Agent:"
+    edits = (
+        ("\nclass Agent:", own),
+        ("policy = models.PpoPolicy(", "policy = Scaled("),
+        ("heads=con", "scale=-3, heads=con"),
+    )
+    fork("train_mine.py", *edits).main([*TOY, "--run-dir", "run"])
+    assert models.load_network(latest("run"), CPU, allow_import=True).scale == -3
+
+
+@pytest.mark.slow
+def test_each_run_is_played_with_its_own_encoder_whatever_was_loaded_before():
+    images = [*TOY, "--env", "toys:Dots-v0", "--encoder", "small"]
+    train_rnd.main([*images, "--run-dir", "stock"])
+    for slope in ("0.1", "0.9"):
+        entry = f"models.ENCODERS['small'] = lambda n: models.small(n)[:1].append(torch.nn.LeakyReLU({slope}))"
+        fork(f"train_{slope[-1]}.py", ("\nSTREAMS =", f"\n{entry}\nSTREAMS =")).main([*images, "--run-dir", slope])
+    layers = [models.load_network(latest(run), CPU, True).encoder.layers for run in ("0.1", "stock", "0.9")]
+    assert [getattr(stack[1], "negative_slope", None) for stack in layers] == [0.1, None, 0.9]
+
+
+def test_an_edit_of_models_py_is_said_and_the_runs_copy_is_used_if_allowed(capsys):
+    train_rnd.main([*TOY, "--run-dir", "run"])
+    kept = Path("run/code/from-step-0/models.py")
+    kept.write_text(
+        kept.read_text().replace("class PpoPolicy(ActorCritic):\n", "class PpoPolicy(ActorCritic):\n    old = 1\n")
+    )
+    checkpoint = latest("run")
+    checkpoint.classes["policy"]["source"]["digest"] = sources.Source.of(kept).digest
+    assert not hasattr(models.load_network(checkpoint, CPU), "old")
+    assert "models.py has changed" in capsys.readouterr().err
+    assert models.load_network(checkpoint, CPU, allow_import=True).old
+
+
+def test_own_settings_of_any_kind_tell_runs_apart_and_so_do_the_files_that_a_script_imports(capsys):
+    fields = "    widths: tuple[int, ...] = (1, 2)\n    weight: Annotated[float, ADJUSTABLE] = 0\n    epochs:"
+    Path("my_losses.py").write_text("RATE = 1")
+    mine = fork("train_mine.py", ("    epochs:", fields), ("import envs\n", "import envs\nimport my_losses\n"))
+    mine.main([*TOY, "--widths", "3", "4", "--run-dir", "runs/a"])
+    mine.main([*TOY, "--widths", "3", "4", "--weight", "5", "--run-dir", "runs/b"])
+    Path("my_losses.py").write_text("RATE = 2")
+    mine.main(["--config", "runs/a/config.toml", "--seed", "2", "--run-dir", "runs/c"])
+    assert list(curves.group(records.find(["runs"]))) == ["train_mine.py weight=0.0", "train_mine.py weight=5.0"]
+    assert sources.changed_between([Path("runs/a"), Path("runs/c")]) == ["my_losses.py"]
+    optional = fork("train_none.py", ("    epochs:", "    limit: float | None = None\n    epochs:"))
+    capsys.readouterr()
+    assert "TOML has no None" in refusal(optional.main, TOY, capsys)
+
+
+def test_a_saved_score_is_not_reused_for_other_weights_at_the_same_step():
+    train_rnd.main([*TOY, "--run-dir", "run"])
+    first = scored("run", save=True)
+    checkpoint = latest("run")
+    checkpoint.parts["policy"]["actor.0.bias"][0] = 1000
+    checkpoints.write(checkpoint, checkpoint.file)
+    assert scored("run", save=True)["scores"] == scored("run")["scores"] != first["scores"]
 
 
 def test_a_layer_that_only_the_script_adds_is_not_dropped_in_silence(capsys):

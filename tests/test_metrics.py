@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import train_rnd
-from atarilab.errors import RunError
+from atarilab.errors import RunError, UsageError
 from atarilab.learning import minibatches
 from atarilab.learning.means import Means
 from atarilab.runs.config import RunConfig
@@ -40,6 +40,15 @@ def test_a_metric_may_be_a_batch_a_mask_or_part_of_a_graph():
     means.add({"batch": 2 * weight, "mask": weight > 2, "array": np.arange(3), "none": weight[weight > 9]})
     assert not means.peek()["batch"].requires_grad
     assert means.take() == {"batch": 4, "mask": 0.5, "array": 1}
+
+
+def test_a_selection_is_averaged_over_its_numbers_and_the_logs_own_names_are_refused():
+    means = Means()
+    means.add({"selected": torch.tensor([10.0])})
+    means.add({"selected": torch.zeros(99)})
+    assert means.take() == {"selected": pytest.approx(0.1)}
+    with pytest.raises(UsageError, match="mine/step"), Run("rnd", RunConfig(), Path("run"), {}, {}, "cpu") as run:
+        run.log({"step": 3})
 
 
 def test_the_state_of_a_released_checkpoint_loads():

@@ -135,6 +135,7 @@ def test_a_released_run_goes_on_as_its_own_script_would_take_it(name, steps, cap
     assert episodes("new") == episodes("old")
     assert same(*({key: latest(run).parts[key] for key in latest(run).init_kwargs} for run in ("old", "new")))
     assert not same(*(next(iter(latest(run).parts.values())) for run in (before, "new")))
+    assert [records.Record(Path(run)).method for run in ("old", "new")] == [f"mine/train_{name}.py", name]
     assert "of its 22x22 frames" in capsys.readouterr().out  # it is not padded now, and that is said
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 import evaluate
 import train_rnd
+from atarilab.analysis import records
 from atarilab.errors import RunError, UsageError
 from atarilab.runs import checkpoints
 from atarilab.runs.config import RunConfig
@@ -79,6 +81,28 @@ def test_a_missing_latest_checkpoint_falls_back_loudly_and_the_later_games_are_k
     assert len(Path("run/episodes.csv").read_text().splitlines()) == 1
     kept = "".join(file.read_text() for file in Path("run").rglob("*episodes*") if file.is_file())
     assert all(game in kept for game in games)
+    (best,) = Path("run/set-aside").glob("best-*.pt")
+    assert checkpoints.read(best).step == 96
+
+
+@pytest.mark.parametrize("change", [{"script": "x"}, {"script": {"name": 3, "stock": 1}}, {"adjustable": None}])
+def test_an_odd_description_keeps_no_other_run_from_resuming_or_being_compared(change, capsys):
+    train("runs/good", 32)
+    shutil.copytree("runs/good", "runs/odd", copy_function=shutil.copy)
+    Path("runs/odd/run.json").write_text(json.dumps(json.loads(Path("runs/odd/run.json").read_text()) | change))
+    train_rnd.main(["--resume", "--allow-import", "--total-steps", "64"])
+    assert latest("runs/good").step == 64
+    assert "runs/odd is passed over" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="does not describe"):
+        records.Record(Path("runs/odd"))
+
+
+def test_games_that_were_pasted_in_twice_are_noticed():
+    train("run", 64)
+    assert records.Record(Path("run")).surplus_games == 0
+    rows = Path("run/episodes.csv").read_text().splitlines(keepends=True)
+    Path("run/episodes.csv").write_text("".join(rows + rows[1:4]))
+    assert records.Record(Path("run")).surplus_games == 3
 
 
 def test_a_run_that_has_lost_checkpoints_is_not_told_to_train_first(capsys):

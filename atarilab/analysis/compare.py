@@ -250,6 +250,8 @@ def _read_runs(names: Sequence[str]) -> list[records.Record]:
     for run in runs:
         if run.missing_games:
             _warn(f"{run.path / reading.EPISODES} lacks {run.missing_games:,} of the run's games.")
+        if run.surplus_games:
+            _warn(f"{run.path / reading.EPISODES} has {run.surplus_games:,} more games than the run played.")
     return runs
 
 

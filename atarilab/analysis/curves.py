@@ -16,7 +16,7 @@ SCORE = "score"
 _GRID_POINTS = 100
 _RESAMPLES = 2000
 _MOST_SETTINGS_IN_A_LABEL = 3
-_SPEED_ONLY = ("fast_kernels",)
+_SPEED_ONLY = {"bf16", "compile", "cuda_graph", "fast_kernels", "hang_seconds", "overlap", "replay_device"}
 
 
 class Curve(NamedTuple):
@@ -108,7 +108,8 @@ def group(runs: Sequence[Record]) -> dict[str, list[Record]]:
     # A setting that only some of a method's runs know to be adjustable is so in the older ones too.
     adjustable: dict[str, set[str]] = collections.defaultdict(lambda: set(EvaluationConfig.adjustable()))
     for method, run in zip(methods, runs, strict=True):
-        adjustable[method].update(run.description.get("adjustable", ()))
+        named = set(run.description.get("adjustable", ()))
+        adjustable[method] |= named if run.script.stock else named & _SPEED_ONLY  # a user's own may be an ablation
     groups: dict[tuple[str, str, str], list[Record]] = collections.defaultdict(list)
     for method, run in zip(methods, runs, strict=True):
         settings = _settings(run, adjustable[method])

@@ -89,6 +89,8 @@ def _logs_incomplete(case: Case) -> Finding | None:
         evidence = f"The folder has no {' and no '.join(run.missing_logs)}."
     elif run.missing_games:
         evidence = f"episodes.csv lacks {run.missing_games:,} of the games that the run has finished."
+    elif run.surplus_games:
+        evidence = f"episodes.csv has {run.surplus_games:,} more games than the run played, so some count twice."
     else:
         return None
     return Finding("The logs are incomplete", evidence, "Restore them from a copy: this page shows only what is left.")
@@ -265,6 +267,8 @@ def _verdict(case: Case, has_fault: bool, is_young: bool) -> str:
         trend = "has risen, and then levelled off"
     else:
         trend = "has not risen"
+    if has_fault and not len(case.run.games.scores):
+        return "There is no score to judge. Something needs a look."
     if has_fault:
         return f"The score {trend}. Something needs a look."
     if is_young:

@@ -160,6 +160,13 @@ class Record:
         return max(int(counted) - len(self.games.scores), 0) if isinstance(counted, int | float) else 0
 
     @property
+    def surplus_games(self) -> int:
+        """How many more games episodes.csv holds, from before the last log point, than that point counts."""
+        counted = self.last_point.get("score/games")
+        listed = int(np.count_nonzero(self.games.steps <= self.last_point["step"]))
+        return max(listed - int(counted), 0) if isinstance(counted, int | float) else 0
+
+    @property
     def protocol(self) -> str:
         """In words."""
         if self.is_atari:

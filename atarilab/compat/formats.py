@@ -1,8 +1,10 @@
 """Reading checkpoint format 1, which names no classes and has other keys in its networks' state dicts."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from atarilab import launcher
 from atarilab.compat import released_methods
 
 _CLASS_WITH_ARGUMENT = {"recurrent": "PpoPolicy", "lstm": "A3cPolicy", "dueling": "QNetwork"}
@@ -16,6 +18,14 @@ def classes_of_format_1(init_kwargs: Mapping[str, Mapping[str, Any]]) -> dict[st
         for argument, class_name in _CLASS_WITH_ARGUMENT.items()
         if argument in arguments
     }
+
+
+def player_of_released_network(network: Any) -> Callable[..., Any] | None:
+    """A network from a copy of the release's models.py has no `player`. It gets that of today's class of its name."""
+    known = [base.__name__ for base in type(network).__mro__ if base.__name__ in _CLASS_WITH_ARGUMENT.values()]
+    if not known:
+        return None
+    return functools.partial(getattr(launcher.load("models"), known[0]).player, network)
 
 
 def _rename_on_loading(cls: Any, renamed: Callable[[Any], Mapping[str, str]]) -> None:

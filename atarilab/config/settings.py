@@ -5,6 +5,7 @@ import decimal
 import functools
 import math
 import re
+import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -122,7 +123,13 @@ def _convert(value: object, kind: Any) -> Any:
         if not abs(number) <= _LARGEST_FLOAT32:
             raise ValueError(f"{value!r} is not a finite number")
         return number
+    if typing.get_origin(kind) is tuple and isinstance(value, list):  # as TOML gives it back
+        return tuple(value)
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        raise ValueError(f"a setting cannot be {kind}, as TOML has no None. Give it one type, and let 0 mean none")
     if not isinstance(value, typing.get_origin(kind) or kind):
+        if kind not in (bool, str):
+            raise ValueError(f"{value!r} is not a {kind}")
         raise ValueError(f"{value!r} is not {'true or false (unquoted)' if kind is bool else 'text in quotes'}")
     return value
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from atarilab.environments import conversion, games, interface, mario
+from atarilab.environments import conversion, games, interface, mario, scores
 from atarilab.errors import UsageError, suggest
 
 
@@ -71,7 +71,7 @@ def _make(env_id: str, render_mode: str | None) -> gymnasium.Env[Any, Any]:
         if env_id.rpartition(":")[2] in gymnasium.registry:
             raise UsageError(f"--env {env_id} cannot be made: {error}") from None
         raise _unknown(env_id) from None
-    env = interface.checked(env, env_id)
+    env = interface.checked(scores.mended(env), env_id)
     return mario.with_movements(env) if mario.is_mario(env_id) else env
 
 

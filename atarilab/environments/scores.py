@@ -4,6 +4,12 @@ The emulator's reward is the change of that counter, so one that rolls over pays
 is part of the emulator's state and the mending keeps none of its own, so it is exact across any save and restore.
 """
 
+import functools
+from typing import Any
+
+import ale_py
+import gymnasium
+
 _SIX_DIGITS = """
     air_raid alien amidar asterix atlantis2 bank_heist battle_zone berzerk crossbow defender demon_attack donkey_kong
     elevator_action frostbite gopher gravitar jamesbond kangaroo koolaid krull lost_luggage mario_bros
@@ -34,3 +40,13 @@ def true_reward(game: str, reward: int) -> int:
     if excess and reward > excess:
         return reward - excess
     return reward
+
+
+def mended(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    """`env`. If ale-py's own environment is inside it, that one's rewards are mended before any wrapper sees them."""
+    if isinstance(env, gymnasium.Wrapper):
+        env.env = mended(env.env)
+    elif isinstance(env, ale_py.AtariEnv):
+        mend: Any = functools.partial(true_reward, env._game)
+        return gymnasium.wrappers.TransformReward(env, mend)
+    return env

@@ -31,6 +31,8 @@ class ImageEncoder(nn.Module):
         self.layers = layers
         self.shape = tuple(shape)
         self.share_patches = True
+        self.table_entry: Callable[[int], nn.Module] | None = None
+        """What made the layers, if they came from a table."""
         coverage.output_size(layers, shape)  # layers that cannot take these frames fail here
         rows, columns = coverage.padding(layers, shape) if pad else (0, 0)
         self.padding = (0, columns, 0, rows) if rows or columns else None
@@ -155,7 +157,9 @@ def from_table(table: Table, name: str, shape: Sequence[int], slope: float, pad_
     if slope:
         _make_leaky(layers, slope)
     try:
-        return ImageEncoder(layers, shape, pad)
+        made = ImageEncoder(layers, shape, pad)
+        made.table_entry = getattr(table[name], "func", table[name])  # of a functools.partial
+        return made
     except coverage.TooSmallError:
         if name == "tiny":
             raise UsageError(f"{size} frames are too small for any encoder. Raise --frame-size.") from None

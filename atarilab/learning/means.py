@@ -1,5 +1,6 @@
 """Averaging metrics between log points."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,16 +13,22 @@ Metric = Tensor | np.ndarray | float
 """A number, or a batch of numbers that stands for its mean."""
 
 
-def mean_of(value: Metric) -> Tensor | float | None:
+def mean_of(value: Metric | None) -> Tensor | float | None:
     """One number, cut from the autograd graph and still on its device. None for an empty batch."""
     if isinstance(value, Tensor):
         value = value.detach().float()
         if not value.numel():
             return None
         return value.mean() if value.dim() else value
-    if isinstance(value, int | float):
+    if value is None or isinstance(value, int | float):
         return value
     return float(np.mean(value)) if np.size(value) else None
+
+
+def count_of(value: Metric, weight: float) -> float:
+    """How many samples `value` stands for: its own if it is a batch, and otherwise `weight`."""
+    shape = getattr(value, "shape", ())
+    return math.prod(shape) if shape else weight
 
 
 class Means:
@@ -32,11 +39,12 @@ class Means:
         self._counts: dict[str, float] = {}
 
     def add(self, metrics: Mapping[str, Metric], weight: float = 1) -> None:
-        """Counts each of `metrics`, `weight` times."""
+        """Counts each of `metrics`: a number `weight` times, and a batch once for each of its numbers."""
         for name, value in metrics.items():
             mean = mean_of(value)
+            count = count_of(value, weight)
             if mean is not None:
-                self._count(name, mean if weight == 1 else weight * mean, weight)
+                self._count(name, mean if count == 1 else count * mean, count)
 
     def merge(self, other: "Means") -> None:
         """Counts everything that `other` has counted."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from atarilab.errors import UsageError
 from atarilab.learning import graphs, minibatches, optimisers, returns
-from atarilab.learning.means import Means, mean_of
+from atarilab.learning.means import Means, count_of, mean_of
 from atarilab.learning.rollout import Rollout
 from atarilab.learning.transfer import upload
 
@@ -113,7 +113,8 @@ class Updater:
             self._zero_gradients(parameters)
             for chunk in minibatches.chunks(upload(ranks.shard_indices(minibatch), device)):
                 metrics = self.backward(chunk, scaled.flatten()[chunk], value_targets[chunk])
-                means.add(metrics, weight=chunk.numel())
+                for name, (chunk_mean, count) in metrics.items():
+                    means.add({name: chunk_mean}, weight=count)
             self._kept_gradients |= {weight for weight in parameters if weight.grad is not None}
             for name, value, weight in self._auxiliary_losses(minibatch):
                 (weight * value).backward()
@@ -140,11 +141,11 @@ class Updater:
             if weight not in self._kept_gradients:
                 weight.grad = None
 
-    def _backward(self, chunk: Tensor, advantages: Tensor, value_targets: Tensor) -> dict[str, Tensor | float]:
+    def _backward(self, chunk: Tensor, advantages: Tensor, value_targets: Tensor) -> dict[str, tuple[Any, float]]:
+        """Returns each metric's mean, and how many samples that stands for."""
         terms = self._loss(take(self._rollout, chunk, advantages, value_targets))
         _share_of_mean(terms, chunk.numel(), self._minibatch_size).backward()
-        averaged = {name: mean_of(value) for name, value in terms.items()}
-        return {name: mean for name, mean in averaged.items() if mean is not None}
+        return {name: (mean_of(value), count_of(value, chunk.numel())) for name, value in terms.items()}
 
 
 def _share_of_mean(terms: Mapping[str, Tensor], chunk_size: int, minibatch_size: int) -> Tensor:

@@ -36,9 +36,9 @@ def read(run_dir: Path) -> list[dict[str, Any]]:
     return results
 
 
-def find(run_dir: Path, step: int, options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """An earlier result for the checkpoint of this step, under these `options` of evaluate.py."""
-    same = [result for result in read(run_dir) if result["step"] == step and result["options"] == options]
+def find(run_dir: Path, weights: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An earlier result for the weights with this digest, under these `options` of evaluate.py."""
+    same = [result for result in read(run_dir) if result.get("weights") == weights and result["options"] == options]
     return same[-1] if same else None
 
 

@@ -58,8 +58,9 @@ def show(frames: Iterable[np.ndarray], fps: float) -> None:
             cv2.imshow(_TITLE, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
             key = cv2.waitKey(1)
             if key == _PAUSE_KEY:
-                while (key := cv2.waitKey(50)) not in (_PAUSE_KEY, *_QUIT_KEYS) and _is_open():
-                    pass
+                key = cv2.waitKey(50)
+                while key not in (_PAUSE_KEY, *_QUIT_KEYS) and _is_open():
+                    key = cv2.waitKey(50)
             if key in _QUIT_KEYS or not _is_open():
                 return
     finally:

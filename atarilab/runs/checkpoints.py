@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import pickle
 import struct
 import sys
@@ -57,6 +58,14 @@ class Checkpoint:
     def trained_by(self) -> sources.Source:
         """The script."""
         return sources.Source(**self.script) if self.script else sources.Source.trainer(self.algorithm)
+
+    def digest(self) -> str:
+        """Of the step and the agent's weights. A run that is trained again to the same step has another."""
+        digest = hashlib.sha256(str(self.step).encode())
+        for value in self.parts[next(iter(self.init_kwargs))].values():
+            if isinstance(value, torch.Tensor):
+                digest.update(value.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
     def env_id(self, allow_import: bool = False) -> str:
         """The environment it was trained on. An id that would import a module needs the user's consent."""

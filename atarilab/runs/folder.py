@@ -19,7 +19,7 @@ import tomli_w
 import atarilab
 from atarilab import launcher
 from atarilab.config import presets, settings
-from atarilab.errors import UsageError
+from atarilab.errors import UsageError, note
 from atarilab.runs import checkpoints, sources
 from atarilab.runs import config as config_files
 from atarilab.storage import files
@@ -42,7 +42,9 @@ def description(path: Path) -> dict[str, Any]:
     try:
         found = json.loads((path / "run.json").read_text(encoding="utf-8"))
         version = int(found["format_version"])
-        _ = found["algorithm"]
+        is_sound = isinstance(found["algorithm"], str) and isinstance(found.get("adjustable", []), list)
+        if version <= FORMAT_VERSION and not (is_sound and isinstance(script_of(found).name, str)):
+            raise TypeError
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"{path / 'run.json'} does not describe an atarilab run. Name another folder.") from None
     if version > FORMAT_VERSION:
@@ -66,7 +68,8 @@ def script_of(described: dict[str, Any]) -> sources.Source:
 
 def _was_made_by(described: dict[str, Any], script: sources.Source) -> bool:
     started_by_it = not described.get("script") and not script.stock and _program(described) == script.name
-    return started_by_it or script_of(described) == script
+    theirs = script_of(described)
+    return started_by_it or (theirs == script and not theirs.is_namesake_of(script))
 
 
 def latest(algorithm: str | None = None, script: sources.Source | None = None) -> Path | None:
@@ -79,7 +82,11 @@ def latest(algorithm: str | None = None, script: sources.Source | None = None) -
     for path in sorted(runs, key=written, reverse=True):
         if algorithm is None:
             return path
-        described = description(path)
+        try:
+            described = description(path)
+        except UsageError as error:
+            note(f"{path} is passed over: {error}")
+            continue
         if described["algorithm"] == algorithm and (script is None or _was_made_by(described, script)):
             return path
     return None
@@ -186,6 +193,17 @@ def save_config(path: Path, config: config_files.RunConfig) -> None:
     """Writes config.toml. For a continued run, do it only once the checkpoint has been accepted."""
     with files.replacing(path / "config.toml") as file:
         tomli_w.dump(config.values(), file)
+
+
+def adopt(path: Path, script: sources.Source) -> None:
+    """A run that names no script is a user's script's once that has trained it further."""
+    described = description(path)
+    if script.stock or described.get("script"):
+        return
+    if not _was_made_by(described, script):
+        note(f"{path} was not started by {script.label}. From here on it counts as a run of that script.")
+    with files.replacing(path / "run.json") as file:
+        file.write(json.dumps(described | {"script": dataclasses.asdict(script)}, indent=2).encode() + b"\n")
 
 
 @contextlib.contextmanager

@@ -1,46 +1,81 @@
 """Recording how a network was built, and building it again from a checkpoint."""
 
+import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable
+import runpy
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
 
 from atarilab.errors import UsageError, note
+from atarilab.learning.encoders import ImageEncoder
 from atarilab.runs import sources
 from atarilab.runs.checkpoints import Checkpoint
 
 N = TypeVar("N", bound=type[nn.Module])
 
 
-def rebuildable(cls: N) -> N:
-    """A class decorator: each network keeps its constructor's arguments as `init_kwargs`, which checkpoints store."""
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(type(value).__name__)
+    return value.tolist()
+
+
+def _by_name(cls: type, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments. Those in a `*args` are taken to be passed on, and get the base class's names."""
+    bound = signature.bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    arguments: dict[str, Any] = {}
+    for name, value in list(bound.arguments.items())[1:]:
+        kind = signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            arguments |= value
+        elif kind is inspect.Parameter.VAR_POSITIONAL:
+            inherited = list(inspect.signature(cls.__mro__[1].__init__).parameters)[1:]  # type: ignore[misc]
+            arguments |= dict(zip((known for known in inherited if known not in arguments), value, strict=False))
+        else:
+            arguments[name] = value
+    return arguments
+
+
+def _record_arguments(cls: Any, required: bool) -> None:
     constructor = cls.__init__
     signature = inspect.signature(constructor)
 
-    def plain(value: Any) -> Any:
-        if not hasattr(value, "tolist"):
-            raise UsageError(
-                f"{cls.__name__} was given a {type(value).__name__}, which a checkpoint cannot hold. "
-                "Give it numbers, text, and lists or dicts of those."
-            )
-        return value.tolist()
-
     @functools.wraps(constructor)
     def recording(self: Any, *args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        arguments: dict[str, Any] = {}
-        for name, value in list(bound.arguments.items())[1:]:
-            arguments |= value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
         if "init_kwargs" not in vars(self):  # a subclass's arguments stand
-            self.init_kwargs = json.loads(json.dumps(arguments, default=plain))
+            arguments = _by_name(cls, signature, args, kwargs)
+            try:
+                self.init_kwargs = json.loads(json.dumps(arguments, default=_plain))
+            except TypeError as error:
+                cause = f"{cls.__name__} was given a {error}, which a checkpoint cannot hold"
+                if required:
+                    raise UsageError(f"{cause}. Give it numbers, text, and lists or dicts of those.") from None
+                note(f"{cause}. So it cannot be rebuilt for enjoy.py and evaluate.py.")
         constructor(self, *args, **kwargs)
 
-    cls.__init__ = recording  # type: ignore[method-assign]
+    cls.__init__ = recording
+
+
+def rebuildable(cls: N) -> N:
+    """A class decorator: each network keeps its constructor's arguments as `init_kwargs`, which checkpoints store.
+
+    Its subclasses keep theirs too.
+    """
+
+    def in_subclasses_too(subclass: Any, **kwargs: Any) -> None:
+        super(cls, subclass).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        if "__init__" in vars(subclass):
+            _record_arguments(subclass, required=False)
+
+    _record_arguments(cls, required=True)
+    cls.__init_subclass__ = classmethod(in_subclasses_too)  # type: ignore[assignment,method-assign]
     return cls
 
 
@@ -50,9 +85,18 @@ def layer_names(network: object) -> list[str]:
     return [type(module).__name__ for module in modules[1:]]
 
 
+def _has_own_encoder(network: object) -> bool:
+    """Whether some encoder in it came from an entry that atarilab's models.py does not define."""
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    entries = [module.table_entry for module in modules if isinstance(module, ImageEncoder) and module.table_entry]
+    files = (sources.file_of(entry) for entry in entries)
+    return any(file and not sources.Source.of(file).stock for file in files)
+
+
 def describe(network: object) -> dict[str, Any]:
     """An entry of `Checkpoint.classes`."""
-    return sources.describe_class(type(network)) | {"layers": layer_names(network)}
+    parts = {"layers": layer_names(network), "own_encoder": _has_own_encoder(network)}
+    return sources.describe_class(type(network)) | parts
 
 
 def _require_consent(allow_import: bool, what: str) -> None:
@@ -72,18 +116,40 @@ def find_class(checkpoint: Checkpoint, name: str, models: ModuleType, allow_impo
         where = source.label if source else described["module"]
         _require_consent(allow_import, f"{name} is a {described['name']} from {where}")
         return sources.find_class(described, checkpoint.file)
+    if source.digest and source.digest != sources.Source.of(Path(str(models.__file__))).digest:
+        version = checkpoint.file and sources.version_at(checkpoint.file.parent.parent, checkpoint.step)
+        is_kept = version and (version / source.name).is_file() and not described.get("own_encoder")
+        if is_kept and allow_import:
+            return sources.find_class(described, checkpoint.file)
+        advice = " With --allow-import, the run's own copy is used." if is_kept else ""
+        note(f"models.py has changed since it trained this checkpoint, which may therefore play differently.{advice}")
     found = getattr(models, described["name"], None)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise UsageError(f"models.py has no network {described['name']}. Use the code that trained this checkpoint.")
     return found
 
 
-def import_script(checkpoint: Checkpoint, allow_import: bool, what: str) -> None:
-    """Runs the user's script that trained `checkpoint`, for `what` it adds to atarilab. A stock script adds nothing."""
-    script = checkpoint.trained_by
-    if not script.stock:
-        _require_consent(allow_import, f"{what} comes from {script.label}")
-        sources.load(script, checkpoint.file)
+@contextlib.contextmanager
+def encoders_of(
+    checkpoint: Checkpoint, name: str, table: dict[str, Any], stock: Mapping[str, Any], allow_import: bool
+) -> Iterator[None]:
+    """Inside this block, `table` has the encoders that the network `name` was trained with.
+
+    Scripts that were loaded before may have replaced those of `stock`, or each other's. So a user's script is run anew.
+    """
+    before = dict(table)
+    is_own = checkpoint.classes.get(name, {}).get("own_encoder")
+    try:
+        if is_own and not checkpoint.trained_by.stock:
+            _require_consent(allow_import, f"encoder comes from {checkpoint.trained_by.label}")
+            table.update(stock)
+            runpy.run_path(str(sources.locate(checkpoint.trained_by, checkpoint.file)), run_name="atarilab_own")
+        elif is_own is False:
+            table.update(stock)
+        yield
+    finally:
+        table.clear()
+        table.update(before)
 
 
 def rebuild(checkpoint: Checkpoint, name: str, build: Callable[..., Any]) -> Any:

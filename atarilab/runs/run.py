@@ -12,8 +12,8 @@ from typing import Any, Self
 from torch import nn
 
 from atarilab import launcher
-from atarilab.environments.games import Game
-from atarilab.errors import RunError, note, say
+from atarilab.environments.games import Game, atari_game
+from atarilab.errors import RunError, UsageError, note, say
 from atarilab.kernels import switch
 from atarilab.learning import devices, means
 from atarilab.learning.ranks import SOLO, Ranks
@@ -118,6 +118,7 @@ class Run:
             if self.finished:
                 sources.note_changes(self.dir, self._saver.source_files())
             else:
+                folder.adopt(self.dir, self._saver.script)
                 sources.keep(self.dir, self.step, self._saver.source_files())
             self._agree()
             self._stack = stack.pop_all()
@@ -392,6 +393,8 @@ class Run:
             self._all_ranks_active = self.ranks.all(self._wants_to_go_on)
 
     def _finite(self, metrics: Mapping[str, means.Metric]) -> dict[str, float]:
+        for name in metrics.keys() & {"step", "seconds"}:
+            raise UsageError(f"a metric cannot be called {name!r}, which the logs use. Call it mine/{name}, say.")
         averaged = {name: means.mean_of(value) for name, value in metrics.items()}
         values = {name: float(mean) for name, mean in averaged.items() if mean is not None}
         broken = [name for name, value in values.items() if not math.isfinite(value)]
@@ -419,10 +422,11 @@ class Run:
             self._bar.update(self.step, f"{status}{self._evaluation_note}  {activity or self._activity}")
 
     def _diverged(self, cause: str) -> RunError:
-        return RunError(
-            f"training diverged at step {self.step:,}: {cause}. The last good checkpoint is kept in {self.dir}.\n"
-            "Start again, or from it with --init-from, with a lower --lr or with --max-grad-norm."
-        )
+        advice = "Start again, or from it with --init-from, with a lower --lr or with --max-grad-norm."
+        if not atari_game(self.config.env):
+            advice = f"Check that the rewards and observations of {self.config.env} are finite. If so: {advice}"
+        kept = f"The last good checkpoint is kept in {self.dir}"
+        return RunError(f"training diverged at step {self.step:,}: {cause}. {kept}.\n{advice}")
 
     def _take(self) -> checkpoints.Checkpoint:
         self._log_sizes = self.logs.sync()

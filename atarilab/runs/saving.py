@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 
 from atarilab.errors import RunError, UsageError, note
+from atarilab.logs import rewinding
 from atarilab.runs import bonus_files, checkpoints, networks, sources
 from atarilab.runs.checkpoints import Checkpoint
 from atarilab.runs.config import RunConfig
-from atarilab.storage import store
+from atarilab.storage import files, store
 
 
 class Saver:
@@ -37,13 +38,16 @@ class Saver:
     def has_own_agent(self) -> bool:
         """Whether the agent's class is the user's, so that playing it needs --allow-import."""
         agent_sources = [entry["source"] for entry in self._classes.values()][:1]
-        return any(not (source and source["stock"]) for source in agent_sources)
+        own_encoder = any(entry["own_encoder"] for entry in self._classes.values())
+        return own_encoder or any(not (source and source["stock"]) for source in agent_sources)
 
     def source_files(self) -> list[Path]:
-        """The script, the files that define the networks, and those of a user's bonus."""
+        """The script, the networks' and the bonus's files, the program that was started, and what they import."""
         described = [dataclasses.asdict(self.script), *(entry["source"] for entry in self._classes.values())]
         paths = [Path(source["path"]) for source in described if source and source["path"]]
-        return list(dict.fromkeys([*paths, *bonus_files.of_settings(self._config.values())]))
+        roots = [*paths, *filter(None, [sources.program()])]
+        imported = [file for root in roots for file in bonus_files.with_neighbours(root)]
+        return list(dict.fromkeys([*paths, *imported, *bonus_files.of_settings(self._config.values())]))
 
     def open(self, run_dir: Path) -> Checkpoint | None:
         """Takes `run_dir` as home. If it holds a checkpoint, restores every part from it and returns it."""
@@ -55,7 +59,9 @@ class Saver:
         if found is None:
             log = run_dir / "metrics.jsonl"
             if log.exists() and log.stat().st_size:
-                raise UsageError(f"{run_dir} has logs but no checkpoint. Restore one, or choose another --run-dir.")
+                best = self._folder / checkpoints.BEST
+                other = f"start a new run with --init-from {best}" if best.is_file() else "choose another --run-dir"
+                raise UsageError(f"{run_dir} has logs but no checkpoint to go on from. Restore one, or {other}.")
             return None
         checkpoint, path = found
         saved_config = type(self._config).from_saved(checkpoint.config)
@@ -75,7 +81,22 @@ class Saver:
         latest = path.with_name(checkpoints.LATEST)
         if path != latest and latest.exists():  # or the next save would rotate it over the good one
             latest.replace(latest.with_suffix(".damaged"))
+        self._keep_later_best(run_dir, checkpoint.step)
         return checkpoint
+
+    def _keep_later_best(self, run_dir: Path, step: int) -> None:
+        """The run knows no score from after `step`, and so may replace those weights with worse ones."""
+        best = self._folder / checkpoints.BEST
+        try:
+            best_step = checkpoints.read(best).step
+        except UsageError:  # there is none, or nothing in it to keep
+            return
+        if best_step > step:
+            copy = run_dir / rewinding.SET_ASIDE / f"best-step-{best_step}.pt"
+            copy.parent.mkdir(exist_ok=True)
+            with files.replacing(copy) as file:
+                file.write(best.read_bytes())
+            note(f"{best} is later than the checkpoint, and may be replaced. A copy is kept as {copy}.")
 
     def require_finite(self) -> None:
         """Raises FloatingPointError if a network has diverged."""

@@ -1,12 +1,12 @@
 """Which code makes a run: its script, the files that define its networks, and what is not yet committed."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
 import importlib
 import math
 import re
+import site
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -69,14 +69,21 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def file_of(cls: type) -> Path | None:
-    """The file that defines `cls`. None for a class of the package, or one typed into a notebook."""
+def file_of(cls: Any) -> Path | None:
+    """The file that defines a class or a function. None for one of the package, or one typed into a notebook."""
     name = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not name or not Path(name).is_file():
         return None
     file = Path(name).resolve()
     in_package = file.is_relative_to(_PACKAGE) and file.parent != launcher.scripts_folder()
     return None if in_package else file
+
+
+def program() -> Path | None:
+    """The file that was started, if it is the user's own. It may have changed a script before calling it."""
+    file = Path(str(getattr(sys.modules.get("__main__"), "__file__", ""))).resolve()
+    installed = any(file.is_relative_to(Path(place).resolve()) for place in (_PACKAGE, *site.getsitepackages()))
+    return file if file.suffix == ".py" and file.is_file() and not installed else None
 
 
 def script_of(config_class: type, algorithm: str) -> Source:
@@ -92,8 +99,8 @@ def describe_class(cls: type) -> dict[str, Any]:
     return {"name": cls.__qualname__, "module": cls.__module__, "source": source}
 
 
-def load(source: Source, checkpoint_file: Path | None) -> ModuleType:
-    """Imports a user's file: the copy in the run folder, which is what trained the checkpoint, or else the original."""
+def locate(source: Source, checkpoint_file: Path | None) -> Path:
+    """A user's file as it trained a checkpoint: the original if it has not changed, or else the run folder's copy."""
     places = [Path(source.path), Path(source.name)]
     if checkpoint_file:
         copies = (checkpoint_file.parent.parent / CODE).glob("*/*.py")
@@ -109,7 +116,12 @@ def load(source: Source, checkpoint_file: Path | None) -> ModuleType:
     home = str(Path(source.path).parent)
     if home not in sys.path:
         sys.path.append(home)  # for the files that were beside it
-    return launcher.import_file((unchanged or found)[0])
+    return (unchanged or found)[0]
+
+
+def load(source: Source, checkpoint_file: Path | None) -> ModuleType:
+    """Imports what `locate` finds."""
+    return launcher.import_file(locate(source, checkpoint_file))
 
 
 def find_class(described: dict[str, Any], checkpoint_file: Path | None) -> Any:
@@ -180,14 +192,20 @@ def note_changes(run_dir: Path, own_files: Iterable[Path]) -> None:
         note(f"{' and '.join(changed)} changed since this run finished. The version that trained it is in {version}.")
 
 
+def _fingerprints(version: Path) -> dict[str, bytes]:
+    """A digest of each kept file, and of the uncommitted changes, whatever commit they are on."""
+    contents = {file.name: file.read_bytes() for file in version.glob("*.py")}
+    diff = (version / _DIFF).read_bytes() if (version / _DIFF).is_file() else b""
+    contents["the uncommitted changes"] = re.sub(rb"(?m)^# on commit .*\n", b"", diff)
+    return {name: hashlib.sha256(data).digest() for name, data in contents.items()}
+
+
 def changed_between(run_dirs: Iterable[Path]) -> list[str]:
-    """The Python files of which these runs have kept more than one version."""
-    digests = collections.defaultdict(set)
-    for run_dir in run_dirs:
-        for folder in _versions(run_dir).values():
-            for file in folder.glob("*.py"):
-                digests[file.name].add(_digest(file))
-    return sorted(name for name, found in digests.items() if len(found) > 1)
+    """The files of which these runs have kept more than one version, or that only some of them used."""
+    versions = [_fingerprints(folder) for run_dir in run_dirs for folder in _versions(run_dir).values()]
+    names = {name for version in versions for name in version}
+    changed = sorted(name for name in names if len({version.get(name) for version in versions}) > 1)
+    return [name for name in changed if name.endswith(".py")] or changed
 
 
 def keep(run_dir: Path, step: int, own_files: Iterable[Path]) -> None:

@@ -20,7 +20,8 @@ class MemoryStore:
 
     def put(self, data: bytes) -> str:
         """Keeps `data`, and returns its name."""
-        self._contents[name := _name(data)] = data
+        name = _name(data)
+        self._contents[name] = data
         return name
 
     def get(self, name: str) -> bytes:
