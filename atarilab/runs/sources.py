@@ -82,7 +82,8 @@ def file_of(cls: Any) -> Path | None:
 def program() -> Path | None:
     """The file that was started, if it is the user's own. It may have changed a script before calling it."""
     file = Path(str(getattr(sys.modules.get("__main__"), "__file__", ""))).resolve()
-    installed = any(file.is_relative_to(Path(place).resolve()) for place in (_PACKAGE, *site.getsitepackages()))
+    places = [_PACKAGE, *map(Path, site.getsitepackages())]
+    installed = any(file.is_relative_to(place.resolve()) for place in places)
     return file if file.suffix == ".py" and file.is_file() and not installed else None
 
 
