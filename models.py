@@ -21,7 +21,7 @@ from atarilab.exploration import catalogue, optimism
 from atarilab.exploration.bonus import Bonus
 from atarilab.exploration.settings import ReplayBonusConfig
 from atarilab.kernels.dense import Linear
-from atarilab.learning import distributions, encoders, layers, normalisers, q_heads
+from atarilab.learning import distributions, encoders, layers, normalisers, precision, q_heads
 from atarilab.playing import players
 from atarilab.runs import bonus_files, networks
 from atarilab.runs.checkpoints import Checkpoint
@@ -360,6 +360,7 @@ class QNetwork(nn.Module):
 
 def place(network: layers.M, device: torch.device) -> layers.M:
     """Moves a network to `device`, with its convolutions channels-last."""
+    precision.require_no_float64(network, device)
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 

@@ -5,7 +5,6 @@ import ctypes
 import os
 import platform
 import random
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +56,7 @@ def pick_device(name: str, prefer_cpu: bool = False) -> torch.device:
 
     If `auto` finds a GPU that it cannot use, it says why.
     """
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
-        raise UsageError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    devices.check_name(name)
     if name == "cpu" or (name == "auto" and prefer_cpu):
         return torch.device("cpu")
     if name == "mps":

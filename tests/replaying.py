@@ -29,6 +29,8 @@ class Tape(TorchDispatchMode):
         self.just_ran = True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
         result = func(*args, **(kwargs or {}))
         if not func.is_view and func.namespace != "profiler":
             self.calls.append((func, args, kwargs or {}, result))
@@ -48,6 +50,8 @@ class Tape(TorchDispatchMode):
 
 
 class Recorder:
+    waited = False
+
     def run(self, work):
         return work()
 

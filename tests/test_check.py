@@ -2,10 +2,11 @@
 
 import json
 import sys
+from unittest import mock
 
 import pytest
 
-from atarilab.checks import agreement, check, part, resuming, speeds
+from atarilab.checks import agreement, check, part, replays, resuming, speeds
 from atarilab.kernels import convolutions
 from atarilab.learning.replay import Replay
 from replaying import like_a_gpu
@@ -47,6 +48,15 @@ def test_a_wrong_kernel_fails_and_so_does_a_graph_that_is_not_captured(monkeypat
         assert "no CUDA graph was captured" in next(agreement.check("dqn", CPU)).detail
     monkeypatch.setattr(convolutions, "activation", lambda _: abs)
     assert [outcome.ok for outcome in agreement.check("a3c", CPU)] == [False]
+
+
+@pytest.mark.slow
+def test_graphs_are_tried_in_real_training(monkeypatch):
+    monkeypatch.setattr(replays, "_SMALL", replays._SMALL | {"frame_size": 36, "hidden": 8, "batch_size": 2})
+    monkeypatch.setattr(replays, "_UPDATES", 6)
+    assert list(replays.check(CPU)) == []
+    with like_a_gpu():
+        assert [(outcome.ok, outcome.detail) for outcome in replays.check(CPU)] == [(True, mock.ANY)] * 4
 
 
 @pytest.mark.slow

@@ -96,6 +96,8 @@ def test_no_float64_reaches_a_device_that_has_none(monkeypatch):
             assert train_rnd.update(actor.agent, train_rnd.estimate(actor.agent), 0)["loss/total"].is_meta
         play(learner_for(meta, bonus="rnd", bonus_encoder="tiny", bonus_features=4, bonus_batch=4), 20)
         assert transfer.upload(torch.rand(2).double(), meta).dtype == torch.float32
+    with pytest.raises(UsageError, match="needs float64"):
+        learner_for(meta, bonus="simhash")
     assert normalisers.RunningMoments().to(meta).mean.is_cpu
 
 

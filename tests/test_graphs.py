@@ -131,6 +131,36 @@ def test_a_python_value_that_changes_is_noticed_and_said(capsys):
     assert "depends on a Python value that changes" in capsys.readouterr().err
 
 
+def test_a_tensor_that_is_rebound_is_noticed_inside_the_function_and_outside(capsys):
+    state = {"average": torch.zeros(1), "target": torch.ones(1)}
+
+    def averaging(x):
+        state["average"] = 0.5 * state["average"] + x
+        return state["average"]
+
+    found, captured = outputs(averaging, 6)
+    assert found == [0, 1, 2.5, 4.25, 6.125, 8.0625]
+    assert not captured.is_replaying
+    with like_a_gpu():
+        captured = graphs.Captured(lambda x: state["target"] * x)
+        for call in range(33):
+            state["target"] = torch.full([1], 2.0) if call == 10 else state["target"]
+            last = captured(torch.ones(1))
+    assert (float(last), captured.is_replaying) == (2, False)
+    assert capsys.readouterr().err.count("replaced by a new one") == 2
+
+
+def assign_by_mask(x):
+    pair = x.repeat(2)
+    pair[pair >= 0] = 2 * pair
+    return pair.sum()
+
+
+@pytest.mark.parametrize("function", [lambda x: x + x.new_tensor([1.0]), lambda x: x[x >= 0], assign_by_mask])
+def test_host_data_and_masks_are_obstacles(function):
+    assert not outputs(function, 5)[1].is_replaying
+
+
 def test_a_capture_that_fails_falls_back_with_a_note(capsys):
     class Failing(Recorder):
         def capture(self, work):
@@ -140,13 +170,14 @@ def test_a_capture_that_fails_falls_back_with_a_note(capsys):
     assert capsys.readouterr().err.count("its capture failed: operation not permitted") == 1
 
 
-def test_each_shape_has_its_own_graph_up_to_a_limit():
+@pytest.mark.parametrize("shapes", [4, 5])
+def test_each_shape_has_its_own_graph_up_to_a_limit(shapes, capsys):
     with like_a_gpu():
         captured = graphs.Captured(lambda x: x.sum())
-        assert [float(captured(torch.full([size], x))) for x in range(6) for size in range(1, 7)] == [
-            size * x for x in range(6) for size in range(1, 7)
-        ]
-        assert captured.is_replaying
+        found = [float(captured(torch.full([size + 1], x))) for x in range(6) for size in range(shapes)]
+        assert found == [(size + 1) * x for x in range(6) for size in range(shapes)]
+        assert captured.is_replaying == (shapes == 4)
+    assert ("shapes of its inputs vary" in capsys.readouterr().err) == (shapes == 5)
 
 
 @needs_cuda

@@ -195,6 +195,8 @@ def test_a_grid_too_large_to_list_is_refused():
         ('bonus = ["none", "mine.py:Bonus"]', "there is no file mine.py"),
         ('init_from = ["", "lost.pt"]', "lost.pt does not exist"),
         ("minibatches = [4, 1_000_000]", "--minibatches"),
+        ('device = ["cpu", "gpu"]', "cuda:N"),
+        ('bonus = ["none", "e3b"]\n[settings]\nenv = "Pendulum-v1"', "iscrete"),
     ],
 )
 def test_a_dry_run_finds_what_would_fail(grid, words, capsys):
@@ -206,6 +208,23 @@ def test_a_dry_run_finds_what_would_fail(grid, words, capsys):
     assert bad.startswith("would fail")
     assert words in bad
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ('env = "Pendulum-v1"', "continuous"),
+        ('env = "CartPole-v1"\nbonus = "rnd"\noptimism_action = 1', "visit counts"),
+        ('env = "CartPole-v1"\nbonus = "mine.py:Mine"', "ZeroDivisionError"),
+    ],
+)
+def test_a_dry_run_builds_the_bonus_and_knows_what_q_learning_needs(lines, words, capsys):
+    source = "from atarilab.exploration.rnd import Rnd\nclass Mine(Rnd):\n    def __init__(self, setup): 1 / 0"
+    Path("mine.py").write_text(source)
+    Path("s.toml").write_text(f'trainer = "dqn"\n[settings]\n{lines}')
+    with pytest.raises(SystemExit, match="2"):
+        sweep.main(["s.toml", "--dry-run"])
+    assert words in capsys.readouterr().out
 
 
 def test_the_replays_of_runs_at_once_fit_together(monkeypatch):

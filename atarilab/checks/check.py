@@ -39,18 +39,20 @@ def check(options: Options, out: TextIO | None = None) -> dict[str, Any]:
         raise UsageError(f"--only {options.only} matches no part. They are {', '.join(part.PARTS)}.")
     utils = launcher.load("utils")  # before torch
     from atarilab.checks import survey
+    from atarilab.learning import devices
 
+    devices.check_name(options.device)
     outcomes = []
     try:
         device = utils.pick_device(options.device)
     except UsageError as error:
-        if str(error).startswith("--device must be"):
-            raise
         outcomes.append(Outcome("device", False, f"{error} The rest is checked on the CPU."))
         device = utils.pick_device("cpu")
     facts = survey.facts(device)
     print(survey.describe(facts), "", *map(_line, outcomes), sep="\n", file=out, flush=True)
     speeds = {}
+    if device.type != "cuda":
+        parts = [name for name in parts if "graphs" not in name]
     for name in parts:
         for outcome in part.run(name, str(device), options.seconds):
             print(_line(outcome), file=out, flush=True)

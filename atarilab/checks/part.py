@@ -15,6 +15,7 @@ from atarilab.checks.outcomes import Outcome
 
 PARTS = (
     *(f"agreement-{trainer}" for trainer in ("rnd", "dqn", "a3c")),
+    "agreement-graphs",
     *(f"resume-{trainer}" for trainer in ("rnd", "dqn", "a3c", "route")),
     *(f"speed-{trainer}" for trainer in ("rnd", "dqn", "a3c")),
 )
@@ -24,11 +25,13 @@ _CODE = "from atarilab.checks import part; part.serve()"
 
 def _outcomes(part: str, device_name: str, seconds: float) -> Iterator[Outcome]:
     utils = launcher.load("utils")  # before torch
-    from atarilab.checks import agreement, resuming, speeds
+    from atarilab.checks import agreement, replays, resuming, speeds
 
     utils.set_up_threads()
     device = utils.pick_device(device_name)
     kind, trainer = part.split("-")
+    if trainer == "graphs":
+        return replays.check(device)
     if kind == "speed":
         return speeds.check(trainer, device, seconds)
     return {"agreement": agreement, "resume": resuming}[kind].check(trainer, device)
@@ -62,6 +65,9 @@ def run(part: str, device_name: str, seconds: float) -> list[Outcome]:
             fault = f"it did not end within {patience:.0f} seconds"
         outcomes = [Outcome(**json.loads(line)) for line in found.read_text().splitlines()]
         said = log.read_text(errors="replace").strip()
+    fallback = next((line for line in said.splitlines() if "runs without a CUDA graph" in line), None)
+    if fallback:
+        outcomes.append(Outcome(f"{part}, CUDA graphs", False, fallback.removeprefix("Note").strip()))
     if fault:
         last_line = said.rpartition("\n")[2][:300]
         outcomes.append(Outcome(part, False, f"{fault}. {last_line}"))

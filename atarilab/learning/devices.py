@@ -2,14 +2,23 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from atarilab.errors import UsageError
+
 DRIVER = Path("/proc/driver/nvidia/version")
 """It exists wherever NVIDIA's Linux driver is loaded, whatever torch can do with it."""
+
+
+def check_name(name: str) -> None:
+    """Refuses a `--device` that no machine has."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise UsageError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
 
 
 def has_gpu() -> bool:

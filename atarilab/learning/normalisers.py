@@ -15,6 +15,8 @@ _ROWS_AT_ONCE = 512  # bounds the float64 copy of a batch
 class _InFloat64(nn.Module):
     """Its buffers stay on the host when it is moved to a device that has no float64."""
 
+    stays_on_host = True
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         stays = fn(torch.empty(0)).device.type in precision.WITHOUT_FLOAT64
         return self if stays else super()._apply(fn, recurse)

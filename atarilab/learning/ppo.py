@@ -116,9 +116,7 @@ class Updater:
                 for name, (chunk_mean, count) in metrics.items():
                     means.add({name: chunk_mean}, weight=count)
             self._kept_gradients |= {weight for weight in parameters if weight.grad is not None}
-            for name, value, weight in self._auxiliary_losses(minibatch):
-                (weight * value).backward()
-                auxiliary_sums[name] += value.detach()
+            self._backward_auxiliary(minibatch, auxiliary_sums)
             ranks.all_reduce_gradients(parameters)
             norms += optimisers.clip_gradients(parameters, self._max_grad_norm)
             self._optimiser.step()
@@ -131,6 +129,12 @@ class Updater:
         recurrent = self._rollout.first_state.shape[1] > 0
         for _ in range(self._epochs):
             yield from minibatches.plan(steps, num_envs, self._num_minibatches, self._shuffle, recurrent)
+
+    def _backward_auxiliary(self, minibatch: Tensor, sums: dict[str, Any]) -> None:
+        """In a scope of its own: a loss that outlived it would tie the weights to the wrong CUDA stream."""
+        for name, value, weight in self._auxiliary_losses(minibatch):
+            (weight * value).backward()
+            sums[name] += value.detach()
 
     def _zero_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Those that `loss` reaches stay where they are, as a graph adds to them there."""

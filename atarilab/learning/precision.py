@@ -4,10 +4,22 @@ import contextlib
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from atarilab.errors import UsageError
 
 WITHOUT_FLOAT64 = {"mps"}
 """Kinds of device."""
+
+
+def require_no_float64(network: nn.Module, device: torch.device) -> None:
+    """Refuses to move float64 buffers to a device that has none. A normaliser's stay on the host by themselves."""
+    if device.type not in WITHOUT_FLOAT64:
+        return
+    for module in network.modules():
+        has_float64 = any(buffer.dtype == torch.float64 for buffer in module.buffers(recurse=False))
+        if has_float64 and not getattr(module, "stays_on_host", False):
+            raise UsageError(f"{type(module).__name__} needs float64, which {device.type} lacks. Use --device cpu.")
 
 
 def bfloat16(device: torch.device, on: bool) -> contextlib.AbstractContextManager[object]:

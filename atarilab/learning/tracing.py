@@ -11,6 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _READ_BACKS = {"_local_scalar_dense", "equal", "is_nonzero", "masked_select", "nonzero", "_unique2", "unique_dim"}
 
 
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _summary(value: Any, device: torch.device) -> Any:
     """What a graph holds fixed of an argument: a tensor's shape, and anything else as it is."""
     if not isinstance(value, Tensor):
@@ -28,21 +32,37 @@ class Trace(TorchDispatchMode):
         self.operations: list[tuple[Any, ...]] = []
         self.obstacle = ""
         """The first thing that no graph can do, in words."""
+        self.outside: dict[int, torch.UntypedStorage] = {}
+        """The memory that was used and not made here, by its address. While it is held, no other can take that."""
+        self._made: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.namespace == "profiler":
             return result
         name = func.overloadpacket.__name__
+        self._note_memory(name, (args, kwargs), result)
         leaves = _pytree.tree_leaves((args, kwargs, result))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        by_mask = name == "index" and any(tensor.dtype == torch.bool for tensor in tensors[1:-1])
+        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
+        by_mask = any(index is not None and index.dtype == torch.bool for index in indices)
+        by_mask = by_mask and (name == "index" or args[2].dim() > 0)  # one number is filled in without looking
         if name in _READ_BACKS or by_mask:
             self.obstacle = self.obstacle or f"it reads a result back from the device ({name})"
+        elif name == "lift_fresh" and (result.dim() or not result.is_cpu):
+            self.obstacle = self.obstacle or "it makes a tensor from Python's numbers"
         elif any(tensor.device.type != self._device.type and tensor.dim() and tensor.numel() for tensor in tensors):
             self.obstacle = self.obstacle or f"it computes on the host ({name})"
         self.operations.append((name, *(_summary(leaf, self._device) for leaf in leaves)))
         return result
+
+    def _note_memory(self, name: str, inputs: Any, results: Any) -> None:
+        for tensor in _pytree.tree_leaves(inputs):
+            is_on_device = isinstance(tensor, Tensor) and tensor.device.type == self._device.type
+            if is_on_device and name != "lift_fresh" and _address(tensor) not in self._made:
+                self.outside.setdefault(_address(tensor), tensor.untyped_storage())
+        made = {_address(tensor) for tensor in _pytree.tree_leaves(results) if isinstance(tensor, Tensor)}
+        self._made |= made - self.outside.keys()
 
 
 def traced(work: Callable[[], Any], device: torch.device) -> tuple[Any, Trace]:

@@ -35,6 +35,19 @@ def _image_encoders(network: nn.Module) -> list[ImageEncoder]:
     return [module for module in network.modules() if isinstance(module, ImageEncoder)]
 
 
+def _uses_graphs(networks: Mapping[str, nn.Module], cuda_graph: bool) -> bool:
+    return cuda_graph and any(graphs.applies(weight.device) for net in networks.values() for weight in net.parameters())
+
+
+def note_graphs_in_own_code(networks: Mapping[str, nn.Module], cuda_graph: bool) -> None:
+    """An audit cannot see all that a user's code does in Python."""
+    if _uses_graphs(networks, cuda_graph):
+        _note(
+            "acting and the loss are replayed as CUDA graphs, which run no Python. If yours count calls, print or use "
+            "hooks, add --no-cuda-graph."
+        )
+
+
 def kernels(networks: Mapping[str, nn.Module], cuda_graph: bool = False) -> str:
     """Which fast kernels are on, and how much of each network they take over."""
     if not switch.enabled:
@@ -50,7 +63,7 @@ def kernels(networks: Mapping[str, nn.Module], cuda_graph: bool = False) -> str:
     used = [f"fast convolutions ({', '.join(shares)})"] if shares else []
     if any(isinstance(module, dense.Linear) for network in on_cpu.values() for module in network.modules()):
         used.append("oneDNN dense layers" if dense.use_onednn else "transposed dense layers")
-    if cuda_graph and any(graphs.applies(weight.device) for net in networks.values() for weight in net.parameters()):
+    if _uses_graphs(networks, cuda_graph):
         used.append("CUDA graphs")
     return f"{' and '.join(used)}; --no-fast-kernels turns them off" if used else "plain torch"
 
