@@ -26,7 +26,6 @@ from atarilab.runs.run import Run
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 STARTED = []
-COMPILER = "inductor" if shutil.which("g++") else "aot_eager"  # the real back end needs a C++ compiler
 PRESETS = [path for name in ("a3c", "dqn", "rnd", "route") for path in sorted(ROOT.glob(f"configs/{name}/*.toml"))]
 OTHER_BONUSES = [
     f.name for f in dataclasses.fields(BonusConfig) if f.name.startswith(("nov", "hash", "blo", "cell", "dora"))
@@ -148,3 +147,17 @@ class StrictDevice(TorchDispatchMode):
                 return args[0]
             assert all(tensor.is_meta or tensor.dim() == 0 for tensor in tensors), f"{func} mixes devices"
         return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def compiling_whole():
+    """torch.compile allows no graph break, and uses its real back end if there is a C++ compiler. Yields what it got."""
+    from torch._inductor import config
+
+    compiler, compiled = torch.compile, []
+    backend = "inductor" if shutil.which("g++") else "aot_eager"
+    with (
+        mock.patch("torch.compile", lambda f: compiled.append(f) or compiler(f, backend=backend, fullgraph=True)),
+        config.patch({"fallback_random": True, "cpp.simdlen": 1, "cpp.vec_isa_ok": False, "compile_threads": 1}),
+    ):
+        yield compiled  # with torch's own noise, and unvectorised, which compiles much sooner

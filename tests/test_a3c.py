@@ -60,6 +60,7 @@ def train(folder, **settings):
     return train_a3c.train(train_a3c.Config(**QUICK | settings), Path(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "clip"), [("ff", 100), ("lstm", 20)])
 def test_a_workers_updates_equal_the_papers_loop_in_float64(policy, clip):
     worker, snapshot = make_worker(policy=policy, max_episode_steps=7, total_steps=100, lr=0.01, max_grad_norm=clip)
@@ -138,6 +139,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 def test_every_hyperparameter_changes_what_is_learned():
     def learned(**settings):
         worker, snapshot = make_worker(**{"env": "toys:Dots-v0", "total_steps": 20, "warmup_steps": 4} | settings)
@@ -161,6 +163,7 @@ def test_a_worker_on_another_device_mixes_no_tensors():
     assert not same(snapshot(), before)
 
 
+@pytest.mark.slow
 def test_only_the_lstm_solves_a_task_that_needs_memory():
     def score(policy):
         task = {"env": "toys:Recall-v0", "envs_per_worker": 16, "t_max": 4, "optimiser": "adam", "lr": 1e-3}
@@ -173,6 +176,7 @@ def test_only_the_lstm_solves_a_task_that_needs_memory():
     assert score("ff") < 0.65
 
 
+@pytest.mark.slow
 def test_several_workers_learn_and_every_evaluation_is_logged_once():
     task = {"env": "toys:Dots-v0", "workers": 2, "envs_per_worker": 8, "optimiser": "adam", "lr": 2e-3, "gamma": 0.3}
     run = train("run", **task, whiten_obs=True, warmup_steps=300, total_steps=8000, eval_steps=2000, eval_games=16)
@@ -184,6 +188,7 @@ def test_several_workers_learn_and_every_evaluation_is_logged_once():
     assert len(set(scores(run)[:20])) > 1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_weights_optimiser_step_and_schedule():
     with stopping_at(1):
         first = latest(train("run", optimiser="adam", total_steps=10**6, t_max=1, lr=1e-5))
@@ -200,18 +205,21 @@ def test_a_resumed_run_keeps_its_weights_optimiser_step_and_schedule():
     )  # the value climbs at the mean rate of the second half
 
 
+@pytest.mark.slow
 def test_a_worker_that_raises_ends_the_run_with_its_cause_and_a_checkpoint():
     with pytest.raises(RunError, match=r"(?s)worker 0 raised.*the toy broke.*is saved"):
         train("run", env="toys:Broken-v0", t_max=1)
     assert latest("run").step == 2
 
 
+@pytest.mark.slow
 def test_weights_that_have_blown_up_are_not_saved():
     with pytest.raises(RunError, match=r"diverged.*not finite"):
         train("run", lr=1e20)
     assert all(weight.abs().max() < 1 for weight in latest("run").parts["policy"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
 @pytest.mark.parametrize("fault", ["killed worker", "hung worker", "killed parent"])
 def test_nothing_is_left_behind(fault):
@@ -233,8 +241,9 @@ def test_nothing_is_left_behind(fault):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
+@pytest.mark.slow
 def test_the_smoke_preset_logs_what_the_docs_describe_and_can_be_watched(capsys):
-    train_a3c.main(["--config", "smoke", "--run-dir", "run", "--env-processes", "1"])
+    train_a3c.main(["--config", "smoke", "--run-dir", "run", "--env-processes", "1", "--threads", "1"])
     assert undocumented({name for point in points("run") for name in point}) == []
     enjoy.main(["run", "--record", "film.mp4", "--max-seconds", "0.2"])
     assert "Recorded 0.2 seconds" in capsys.readouterr().out

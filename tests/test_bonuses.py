@@ -42,6 +42,7 @@ def step(now, actions, then, terminated=False, truncated=False):
     return Transitions(state=now, actions=torch.tensor(actions), next_state=then, precomputed=None, **endings)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31))
 def test_tables_count_like_a_dictionary_and_a_crowded_filter_only_overcounts(seed):
     random, truth = np.random.default_rng(seed), collections.Counter()
@@ -140,6 +141,7 @@ def test_doras_bonus_falls_for_the_action_that_is_repeated():
     assert taken < 0.9 * other
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_other_bonuses_has_an_effect():
     frames = torch.randint(256, (40, 1, 16, 16), dtype=torch.uint8) // 8 + 100
 
@@ -188,6 +190,7 @@ def train(trainer, folder, bonus, *more):
     script.main([*COMMON.split(), *flags.split(), "--run-dir", folder, "--bonus", bonus, *more])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bonus", [*catalogue.BUILT_IN, EXAMPLE], ids=lambda name: name[-8:])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_every_bonus_trains_logs_and_resumes_exactly(trainer, bonus):
@@ -208,6 +211,7 @@ def test_the_example_in_the_docs_is_the_one_that_is_tested_and_it_learns():
     assert points("run")[-1]["bonus/raw"] < points("run")[0]["bonus/raw"] / 2
 
 
+@pytest.mark.slow
 def test_a_bonus_that_a_run_names_is_loaded_only_when_allowed(capsys):
     Path("mine.py").write_text((ROOT / "examples" / "my_bonus.py").read_text() + "\nopen('ran', 'w').close()\n")
     train("rnd", "run", "mine.py:Surprise", "--env", "atarilab/Chain-v0")

@@ -33,6 +33,7 @@ def blind_lines(encoder, shape):
     return [line for line in unchanged if line < height], [line - height for line in unchanged if line >= height]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["nature", "rnd", "small", "der", "tiny"]), st.integers(7, 50), st.integers(7, 50))
 def test_a_padded_encoder_reads_every_line_and_an_unpadded_one_knows_which_it_reads(name, height, width):
     shape = (1, height, width)
@@ -58,6 +59,9 @@ def settings_of_the_presets():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "config"), settings_of_the_presets())
 def test_each_part_of_a_presets_frames_can_change_the_output_or_the_run_says_otherwise(name, config, capsys):
+    for word, extra in (("MiniGrid", "minigrid"), ("Mario", "gym_super_mario_bros")):
+        if word in config.env:
+            pytest.importorskip(extra)
     obs_shape = probe(envs.factory(config.env, config)).obs_shape
     encoder = models.make_encoder(name, obs_shape, pad_frames=config.pad_frames)
     if len(obs_shape) == 1:
@@ -75,6 +79,7 @@ def test_each_part_of_a_presets_frames_can_change_the_output_or_the_run_says_oth
         assert blind_lines(encoder, obs_shape) == ([], [])
 
 
+@pytest.mark.slow
 def test_at_42_pixels_the_policy_and_the_bonus_are_padded_and_the_run_says_so(capsys):
     sizes = {"num_envs": 1, "minibatches": 1, "rollout_steps": 2, "total_steps": 2, "warmup_steps": 1, "threads": 1}
     train_rnd.train(train_rnd.Config(env="pong", frame_size=42, encoder="small", bonus_encoder="small", **sizes))

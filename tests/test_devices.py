@@ -167,6 +167,7 @@ def test_a_deterministic_run_resumes_exactly_on_a_gpu(encoder):
     assert_same_run("unbroken", "broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "share", "said"), [(2, 0.6, 1), (2, 0.05, 0), (1, 0.6, 0)])
 def test_threads_that_wait_for_cores_are_told_once_what_to_change(threads, share, said, monkeypatch, capsys):
     monkeypatch.setattr(contention.Contention, "share", lambda _: share)

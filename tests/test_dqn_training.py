@@ -58,6 +58,7 @@ def play(learner, steps):
         learner.store(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["q", "c51", "qr", "iqn"])
 def test_each_head_learns_the_true_values(head):
     task = {"env": "toys:Gamble-v0", "gamma": 0.8, "n_step": 1, "noisy": False, "epsilon_end": 1, "prioritised": False}
@@ -71,6 +72,7 @@ def test_each_head_learns_the_true_values(head):
         assert np.average((returns - 0.5) ** 2, weights=weights) > 0.05  # it knows that the coin is a gamble
 
 
+@pytest.mark.slow
 def test_full_rainbow_learns_from_pixels():
     task = {"total_steps": 1000, "num_envs": 4, "learning_starts": 200, "batch_size": 16, "target_steps": 100}
     run = train(
@@ -99,6 +101,7 @@ ATARI = {"encoder": "der", "frame_size": 42, "num_envs": 2, "max_episode_steps":
 ATARI |= {"replay_size": 80, "learning_starts": 20, "batch_size": 4, "target_steps": 40, "log_steps": 50}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "stop"),
     [
@@ -115,6 +118,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings, stop):
     assert_same_run("unbroken", "broken")
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_the_shipped_agent():
     shipped = Path(train_dqn.__file__).parent / "pretrained" / "freeway-rainbow.pt"
     short = "--config der-n20 --env freeway --total-steps 2 --eval-steps 0 --replay-size 99 --threads 1 --run-dir run"
@@ -129,6 +133,7 @@ def test_weights_are_refused_if_only_one_network_shares_its_hidden_layer(shared)
         train("second", **TOY, shared_hidden=not shared, init_from="first")
 
 
+@pytest.mark.slow
 def test_probing_for_dead_units_changes_nothing_about_training():
     settings = TOY | {"head": "iqn", "encoder": "impala", "batch_size": 2, "total_steps": 24}
     once, often = (latest(train(str(steps), **settings | {"log_steps": steps})).parts for steps in (24, 4))
@@ -136,6 +141,7 @@ def test_probing_for_dead_units_changes_nothing_about_training():
     assert [point["step"] for point in points("4") if "q/dead_units" in point] == [20, 24]
 
 
+@pytest.mark.slow
 def test_evaluating_changes_nothing_about_training_and_picks_the_best_checkpoint():
     settings = TOY | {"head": "iqn", "encoder": "impala", "batch_size": 2, "total_steps": 30, "eval_games": 2}
     without, evaluated = latest(train("without", **settings)), latest(train("run", **settings | {"eval_steps": 10}))
@@ -201,6 +207,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 def test_every_hyperparameter_changes_what_is_learned():
     def learned(**settings):
         torch.manual_seed(0)
@@ -216,11 +223,13 @@ def test_every_hyperparameter_changes_what_is_learned():
         assert [name for name, value in changes.items() if same(learned(**context | {name: value}), base)] == []
 
 
+@pytest.mark.slow
 def test_eval_epsilon_changes_the_evaluation():
     runs = [train(str(chance), **TOY | {"eval_steps": 40, "eval_epsilon": chance}) for chance in (0, 1)]
     assert episodes(runs[0], "evaluations.csv") != episodes(runs[1], "evaluations.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", sorted(train_dqn.PRESETS.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_preset_makes_an_update(preset):
     learner = learner_for(
@@ -232,6 +241,7 @@ def test_every_preset_makes_an_update(preset):
     assert not same(learner.agent.online.state_dict(), learner.agent.target.state_dict())
 
 
+@pytest.mark.slow
 def test_the_smoke_preset_logs_what_the_docs_describe_and_can_be_watched(capsys):
     train_dqn.main(["--config", "smoke", "--run-dir", "run", "--threads", "1", "--env-processes", "1"])
     last = points("run")[-1]
@@ -241,6 +251,7 @@ def test_the_smoke_preset_logs_what_the_docs_describe_and_can_be_watched(capsys)
     assert "Recorded 0.2 seconds" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_replay_that_cannot_fit_is_refused_with_a_size_that_can(capsys, monkeypatch):
     monkeypatch.setattr(memory.machine, "available_memory", lambda: 2 * 10**9)
     message = refusal(train_dqn.main, ["--device", "cpu"], capsys)

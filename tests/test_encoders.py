@@ -58,6 +58,7 @@ def test_real_frames(montezuma, name, channels, whiten, share, onednn, monkeypat
     assert_equals_plain(encoder, images, obs_normaliser)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31), st.integers(1, 4), st.integers(20, 45), st.integers(20, 45), st.integers(0, 12))
 def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     random = np.random.default_rng(seed)

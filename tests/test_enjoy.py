@@ -34,6 +34,7 @@ def decoded(path):
     return about, [np.frombuffer(frame, np.uint8).reshape(*about["size"][::-1], 3) for frame in frames]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_records_every_frame_at_sixty_a_second(trained):
     shutil.copy(trained / "checkpoints" / "best.pt", "agent.pt")
     enjoy.main(["agent.pt", "--record", "a folder/-é: film.mp4"])
@@ -53,6 +54,7 @@ def test_recording_again_keeps_the_earlier_video_and_says_where(trained, capsys)
     assert len(decoded("film.mp4")[1]) == 3
 
 
+@pytest.mark.slow
 def test_with_no_display_the_latest_run_is_recorded(trained, capsys):
     shutil.copytree(trained, "runs/mine")
     enjoy.main(["--no-panel", "--games", "2", "--speed", "2", "--max-seconds", "0.4"])
@@ -91,6 +93,7 @@ def test_the_player_is_the_trained_policy_with_its_memory(trained):
         assert decision.traces["raw bonus"] > 0
 
 
+@pytest.mark.slow
 def test_a_game_is_played_through_all_its_lives(trained, capsys):
     protocol = envs.EnvConfig(frame_size=42, frame_stack=2, life_loss_terminal=True)
     env = envs.make_env("breakout", protocol, "rgb_array_list")
@@ -122,6 +125,7 @@ def test_bad_input(trained, capsys):
     assert os.listdir() == []  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_a_module_that_a_checkpoint_names_is_imported_only_when_allowed(capsys):
     sizes = {"num_envs": 1, "minibatches": 1, "rollout_steps": 2, "total_steps": 2, "bonus": "none", "threads": 1}
     checkpoint = latest(train_rnd.train(train_rnd.Config(env="toys:Dots-v0", **sizes)))

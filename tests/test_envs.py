@@ -185,6 +185,7 @@ def rewards_after(env, ram, steps=150, seed=0):
     return [reward for _, reward, *_ in results if reward], results[-1][4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "ram", "full"),
     [

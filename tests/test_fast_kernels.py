@@ -64,6 +64,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("batch", [1, 16])
 def test_an_edited_encoder_computes_what_its_modules_do(frames, edit, batch):

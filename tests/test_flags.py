@@ -43,6 +43,7 @@ def test_flags_win_over_a_config_in_any_order():
     assert config == train_rnd.Config(lr=0.5, num_envs=8, total_steps=1_000_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argv", "words"),
     [
@@ -77,6 +78,7 @@ def test_bad_input_is_named_before_a_run_folder_is_made(argv, words, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("main", "argv", "words"),
     [

@@ -66,6 +66,7 @@ def test_compare_and_the_report_keep_a_copy_apart_from_the_baseline_and_name_it(
     assert "train_mine.py on CartPole-v1" in Path("runs/2/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_two_scripts_of_one_name_are_two_methods_and_a_moved_one_is_one():
     scripts = fork("a/train.py"), fork("moved/train.py"), fork("b/train.py", ("Train PPO", "Train my PPO"))
     for seed, script in enumerate(scripts):
@@ -74,6 +75,7 @@ def test_two_scripts_of_one_name_are_two_methods_and_a_moved_one_is_one():
     assert {Path(label).parent.name: len(runs) for label, runs in groups.items()} == {"a": 2, "b": 1}
 
 
+@pytest.mark.slow
 def test_resume_finds_and_accepts_only_the_runs_of_its_own_script(capsys):
     mine = fork()
     train_rnd.main([*TOY, "--run-dir", "runs/baseline"])

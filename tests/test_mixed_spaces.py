@@ -154,6 +154,7 @@ def test_such_a_run_resumes_exactly():
     assert_same_run(train_rnd.train(config, Path("unbroken")), train_rnd.train(config, Path("broken")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "flags"), [(train_dqn, []), (train_rnd, ["--bonus", "dora", "--encoder", "tiny"])])
 def test_what_needs_a_value_for_each_action_refuses_multi_discrete_by_name(script, flags, capsys):
     assert "MultiDiscrete" in refusal(script.main, ["--config", "smoke", "--env", "toys:Both-v0", *flags], capsys)

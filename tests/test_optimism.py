@@ -90,6 +90,7 @@ def test_the_loss_equals_opiqs_rule_with_todays_counts(env, per):
         assert loss.item() == pytest.approx((0.8 * y + 0.2 * outcome - predicted) ** 2, rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_optimistic_acting_takes_the_least_tried_action_and_so_opens_the_lock():
     settings = {"env": "toys:Lock-v0", "bonus": "simhash", "learning_starts": 999, "epsilon_schedule": "none"}
     counts = collections.Counter()
@@ -108,6 +109,7 @@ def test_optimistic_acting_takes_the_least_tried_action_and_so_opens_the_lock():
     )
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_bonus_in_replay_changes_what_is_learned():
     def learned(**settings):
         base = {"env": "toys:Lock-v0", "bonus_features": 8, "bonus_batch": 4, "epsilon_schedule": "none", "lr": 0.01}
@@ -198,6 +200,7 @@ def test_the_start_bias_is_where_q_starts(dueling):
     assert (agent.target(torch.randn(9, 4)).q - 7).abs().max() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--eval-optimism", "--no-eval-optimism"])
 def test_the_maze_is_mapped_and_evaluated_with_or_without_optimism(flag, monkeypatch):
     sizes = "--total-steps 120 --eval-steps 120 --max-episode-steps 40 --batch-size 4 --bloom-size 9999"
@@ -228,6 +231,7 @@ def test_the_maze_is_mapped_and_evaluated_with_or_without_optimism(flag, monkeyp
         np.testing.assert_allclose(decision.preferences[0], maps["q" if "no" in flag else "acting_q"][1, 1], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

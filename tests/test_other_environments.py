@@ -67,6 +67,7 @@ def image(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "shape"),
     [

@@ -369,6 +369,7 @@ def test_a_bonus_sees_the_stacks_that_the_game_gave(script, monkeypatch):
     assert np.array_equal(keyed, expected)
 
 
+@pytest.mark.slow
 @either_trainer
 def test_a_float_from_key_is_refused(script, capsys):
     edit("    def reward", "    def key(self, states): return [0.5] * len(states.envs)\n    def reward")

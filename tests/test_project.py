@@ -88,6 +88,7 @@ def test_the_wheel_and_the_launcher_know_every_script():
     assert [name for name in carried if not (ROOT / name).exists()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(ROOT.glob("pretrained/*.pt")), ids=lambda path: path.stem)
 def test_a_pretrained_agent_is_small_documented_and_scores(file):
     assert file.stat().st_size < 5e6
@@ -119,6 +120,7 @@ def test_every_link_in_the_docs_leads_somewhere():
             )
 
 
+@pytest.mark.slow
 def test_imports_point_one_way():
     """Scripts, then models, envs and utils, then the package's layers from the highest down."""
     package = ROOT / "atarilab"

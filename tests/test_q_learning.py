@@ -14,7 +14,7 @@ import models
 import train_dqn
 from atarilab.learning import layers, optimisers, q_losses
 from atarilab.learning.replay import Batch
-from support import COMPILER, CPU, StrictDevice, needs_cuda
+from support import CPU, StrictDevice, compiling_whole, needs_cuda
 
 HEADS = ["q", "c51", "qr", "iqn"]
 SMALL = {"hidden": 8, "atoms": 7, "v_min": -3, "v_max": 3, "quantiles": 5, "huber": 0.7, "munchausen_temperature": 0.3}
@@ -205,6 +205,7 @@ def test_importance_weights_apply_to_each_transitions_own_loss():
     torch.testing.assert_close(metrics["replay/priority"], losses.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
 def test_every_combination_of_parts_trains(head):
     for switches in itertools.product([False, True], repeat=5):
@@ -237,6 +238,7 @@ IMAGES = (4, 44, 44)
 VARIETY = [{}, {"head": "iqn", "encoder": "impala", "munchausen": True}, {"head": "q", "optimiser": "rmsprop"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", VARIETY)
 def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
     meta = torch.device("meta")
@@ -250,11 +252,9 @@ def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
 
 
 @pytest.mark.slow
-def test_the_compiled_loss_is_one_graph_with_the_same_numbers(monkeypatch):
-    compiler, compiled = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend=COMPILER, fullgraph=True))
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # so that it draws torch's noise
-    plain, fast = (make_agent(obs_shape=IMAGES, compile=c).update(*make_batch(IMAGES)) for c in (False, True))
+def test_the_compiled_loss_is_one_graph_with_the_same_numbers():
+    with compiling_whole() as compiled:
+        plain, fast = (make_agent(obs_shape=IMAGES, compile=c).update(*make_batch(IMAGES)) for c in (False, True))
     assert compiled == [train_dqn.q_loss]
     torch.testing.assert_close(fast, plain)
 

@@ -81,6 +81,7 @@ def keep_the_other_rank_waiting(index):
             Path("gave up").touch()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 2)]

@@ -47,6 +47,7 @@ def is_field(cls, name):
     return hasattr(cls, name) or declared or any(f"self.{name}" in inspect.getsource(base) for base in own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old_module", NAMES)
 def test_every_released_name_is_there_and_takes_its_arguments(old_module):
     module = importlib.import_module(old_module)

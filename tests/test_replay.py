@@ -69,6 +69,7 @@ class World:
 shapes = st.sampled_from([(1, 2, 2), (3, 2, 2), (2,)])
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31), st.integers(1, 3), st.integers(1, 4), st.integers(1, 5), st.integers(0, 9), shapes)
 def test_the_replay_holds_exactly_the_newest_transitions_of_a_naive_list(seed, num_envs, stack, n_step, slack, shape):
     world = World(seed, num_envs, stack, n_step, slack, shape)

@@ -49,6 +49,7 @@ def titles(run, patience=0):
     return [finding.title for finding in findings.diagnose(Record(run), VisitMap.read(run), patience)[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "settings", "expected"),
     [
@@ -72,6 +73,7 @@ def test_findings(script, settings, expected):
     assert expected in found if expected else found == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "scores", "expected"),
     [
@@ -89,6 +91,7 @@ def test_low_entropy_is_a_fault_only_once_the_score_has_stalled(env, scores, exp
     assert titles(run.dir) == expected
 
 
+@pytest.mark.slow
 def test_a_young_montezuma_run_is_too_early_to_judge_and_later_stuck_and_its_page_stands_alone(capsys):
     sizes = {
         "num_envs": 2,

@@ -38,6 +38,7 @@ def scored(capsys, *argv):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "settings", "sticky"),
     [
@@ -59,6 +60,7 @@ def test_any_trainers_checkpoint_is_scored_under_its_own_protocol(script, settin
     assert result["human_normalised"] == pytest.approx((result["mean"] - 1.7) / (30.5 - 1.7))
 
 
+@pytest.mark.slow
 def test_the_seed_and_the_protocol_decide_the_games(capsys):
     untrained(train_rnd, num_envs=1, encoder="tiny")
     noop = scored(capsys, "--protocol", "noop")
@@ -105,6 +107,7 @@ def rows():
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_runs_are_grouped_by_setting_and_combined_across_games(capsys):
     for lr, env, seed in itertools.product((1, 2), ("pong", "boxing"), (1, 2, 3)):
         logged(f"runs/{lr}{env}{seed}", [0, 0, *[lr * seed] * (2 + seed)], env=env, seed=seed, lr=lr, threads=seed)
@@ -125,6 +128,7 @@ def test_runs_are_grouped_by_setting_and_combined_across_games(capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_compare_warns_of_other_protocols_and_keeps_names_as_text(capsys):
     logged("runs/a", [1, 2], env="pong")
     logged("runs/b", [1, 2], env="pong", sticky_prob=0)

@@ -11,7 +11,7 @@ import envs
 import train_rnd
 from atarilab.environments.vector import VectorEnv
 from atarilab.learning import minibatches
-from support import COMPILER, CPU, StrictDevice, needs_cuda, same
+from support import CPU, StrictDevice, compiling_whole, needs_cuda, same
 
 TINY = {
     "env": "toys:Counter-v0",
@@ -148,6 +148,7 @@ def test_plain_ppo_builds_and_stores_nothing_for_a_bonus():
         assert actor.agent.rollout.values.shape[-1] == 1
 
 
+@pytest.mark.slow
 def test_overlapping_the_emulators_collects_the_same_rollout():
     plain, overlapped = (collected(policy="gru", overlap=overlap).rollout for overlap in (False, True))
     for name in ("actions", "starts", "rewards", "values", "log_probs", "final_values", "first_state"):
@@ -163,10 +164,9 @@ def test_bf16_gives_nearly_the_same_gradient(policy):
 
 
 @pytest.mark.slow
-def test_the_compiled_loss_is_one_graph_with_the_same_gradient(monkeypatch):
-    compiler, compiled = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda f: compiled.append(f) or compiler(f, backend=COMPILER, fullgraph=True))
-    plain, fast = (gradients(collected(env="toys:Dots-v0", compile=choice)) for choice in (False, True))
+def test_the_compiled_loss_is_one_graph_with_the_same_gradient():
+    with compiling_whole() as compiled:
+        plain, fast = (gradients(collected(env="toys:Dots-v0", compile=choice)) for choice in (False, True))
     assert compiled == [train_rnd.policy_loss]
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-3)
 
@@ -174,6 +174,7 @@ def test_the_compiled_loss_is_one_graph_with_the_same_gradient(monkeypatch):
 EVERY_OPTION = {"whiten_obs": True, "shuffle": True, "normalise_advantages": True, "max_grad_norm": 1.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"policy": "gru"}, EVERY_OPTION])
 def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
     with StrictDevice() as device, acting(torch.device("meta"), env="toys:Dots-v0", **settings) as actor:

@@ -29,6 +29,7 @@ def train(folder, **settings):
     return train_rnd.train(train_rnd.Config(**QUICK | settings), Path(folder))
 
 
+@pytest.mark.slow
 def test_rnd_finds_a_sparse_reward_and_plain_ppo_does_not():
     task = {"env": "toys:Lock-v0", "max_episode_steps": 60, "total_steps": 20_000, "num_envs": 16, "rollout_steps": 32}
     task |= {"warmup_steps": 32, "lr": 1e-3, "clip_range": 0.2, "minibatches": 1, "gamma_int": 0.9}
@@ -36,6 +37,7 @@ def test_rnd_finds_a_sparse_reward_and_plain_ppo_does_not():
     assert max(scores(train("ppo", **task, bonus="none"))) == 0
 
 
+@pytest.mark.slow
 def test_the_gru_solves_a_task_that_needs_memory():
     task = {"env": "toys:Recall-v0", "bonus": "none", "total_steps": 4000, "num_envs": 32, "rollout_steps": 6}
     task |= {"lr": 1e-3, "clip_range": 0.2, "minibatches": 1}
@@ -47,6 +49,7 @@ ATARI = {"env": "breakout", "num_envs": 2, "rollout_steps": 16, "minibatches": 2
 ATARI |= {"encoder": "small", "bonus_encoder": "small", "frame_size": 42, "max_episode_steps": 40}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"policy": "gru", "life_loss_terminal": True}, {"shuffle": True, "whiten_obs": True}]
 )
@@ -59,6 +62,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(settings):
     assert latest("broken").parts["bonus"]["target.rest.0.weight"].equal(target)
 
 
+@pytest.mark.slow
 def test_evaluations_change_nothing_that_is_learned_and_a_stop_inside_one_is_made_good():
     settings = BASE | {"total_steps": 128, "eval_games": 2}
     train("plain", **settings)
@@ -72,6 +76,7 @@ def test_evaluations_change_nothing_that_is_learned_and_a_stop_inside_one_is_mad
     assert [row["step"] for row in episodes("broken", "evaluations.csv")] == ["64", "64", "128", "128"]
 
 
+@pytest.mark.slow
 def test_one_game_is_one_row_however_many_lives_it_has():
     settings = ATARI | {"num_envs": 1, "minibatches": 1, "rollout_steps": 100, "max_episode_steps": 0, "bonus": "none"}
     rows = episodes(train("run", **settings, life_loss_terminal=True, total_steps=500))
@@ -122,6 +127,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 def test_every_hyperparameter_changes_what_is_learned():
     def learned(folder, **change):
         return latest(train(folder, **BASE | change)).parts["policy"]
@@ -134,12 +140,13 @@ def test_every_hyperparameter_changes_what_is_learned():
 
 
 def test_the_trainer_hands_its_whole_protocol_to_the_games():
-    protocol = envs.EnvConfig(0.1, 2, 3, 2, 50, True, 77)
+    protocol = envs.EnvConfig(0.1, 2, 3, 2, 50, True, 77, mode=4, difficulty=1, preprocess_pixels=True)
     assert not set(protocol.values().items()) & set(envs.EnvConfig().values().items())
-    config = train_rnd.Config(**protocol.values())
+    config = train_rnd.Config(env="breakout", **protocol.values())
     assert envs.factory(config.env, config)().config == protocol
 
 
+@pytest.mark.slow
 def test_the_smoke_preset_reports_and_logs_what_the_docs_describe(capsys):
     train_rnd.main(["--config", "smoke", "--env", "MontezumaRevengeNoFrameskip-v4", "--threads", "1"])
     (run,), shown = Path("runs").iterdir(), capsys.readouterr().out

@@ -44,6 +44,7 @@ def train(folder, **changes):
     return train_route.train(train_route.Config(**BASE | changes), Path(folder))
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_every_phase_equals_an_unbroken_one_on_any_number_of_processes():
     phases = set()
     for step in (1, 900, 1100, 1900):
@@ -54,6 +55,7 @@ def test_a_run_stopped_in_every_phase_equals_an_unbroken_one_on_any_number_of_pr
     assert_same_run(train("run"), train("unbroken", env_processes=2))
 
 
+@pytest.mark.slow
 def test_it_learns_freeway_from_its_own_search():
     settings = {"env": "freeway", "enough_points": 1, "search_steps": 5000, "total_steps": 7000, "frame_size": 84}
     run = train("run", **settings, num_envs=4, imitation_updates=60, max_episode_steps=300, eval_games=2)
@@ -62,6 +64,7 @@ def test_it_learns_freeway_from_its_own_search():
     assert points(run)[-1]["eval/min"] >= 1  # random play never crosses
 
 
+@pytest.mark.slow
 def test_only_whole_games_are_scored_and_every_table_says_what_training_used(capsys):
     run = train("run", cells="ram", eval_games=2)
     assert [row["length"] for row in episodes(run)] == ["60", "60"]
@@ -77,6 +80,7 @@ def test_only_whole_games_are_scored_and_every_table_says_what_training_used(cap
     assert json.loads(capsys.readouterr().out)["protocol"]["sticky_prob"] == 0.25
 
 
+@pytest.mark.slow
 def test_every_emulated_step_of_training_is_counted(monkeypatch):
     calls, play = [], envs.AtariEnv.play
     monkeypatch.setattr(envs.AtariEnv, "play", lambda *args: calls.append(1) or play(*args))
@@ -84,6 +88,7 @@ def test_every_emulated_step_of_training_is_counted(monkeypatch):
     assert latest(run).step == len(calls) - sum(int(row["length"]) for row in episodes(run))
 
 
+@pytest.mark.slow
 def test_rnd_starts_from_its_policy_with_no_other_flag(capsys):
     source = latest(train("route")).parts["policy"]
     assert "Training    used emulator restores" in capsys.readouterr().out
@@ -147,6 +152,7 @@ IN_OTHER_TESTS = {"env", "cells", "enough_points", "shorten_steps", "init_from",
 IN_OTHER_TESTS |= {"attempt_steps", "patience", "progress_reward", "recovery", "own_starts"}
 
 
+@pytest.mark.slow
 def test_every_hyperparameter_changes_what_is_learned():
     def trained(**change):
         quick = {"cells": "ram", "total_steps": 350, "search_steps": 1, "shorten_steps": 0, "num_envs": 1}
@@ -183,6 +189,7 @@ def test_bad_input_is_refused_before_a_folder_is_made(argv, words, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_game_that_loses_points_at_every_step_is_given_up_early():
     with pytest.raises(RunError, match="neither points nor a life"):
         train("run", env="skiing", search_steps=10**8, total_steps=10**9, num_envs=8)

@@ -28,6 +28,7 @@ def train(folder, steps, *more):
     train_rnd.main([*TOY, "--run-dir", folder, "--total-steps", str(steps), *more])
 
 
+@pytest.mark.slow
 def test_a_run_folder_holds_what_is_needed_to_repeat_it():
     train("first", 96)
     assert json.loads(Path("first/run.json").read_text())["versions"]["torch"] == torch.__version__
@@ -37,6 +38,7 @@ def test_a_run_folder_holds_what_is_needed_to_repeat_it():
     assert_same_run("first", "second")
 
 
+@pytest.mark.slow
 def test_resume_finds_the_latest_run_and_a_finished_one_says_so(capsys):
     train_rnd.main([*TOY, "--total-steps", "32"])
     train_rnd.main(["--resume", "--allow-import"])
@@ -46,6 +48,7 @@ def test_resume_finds_the_latest_run_and_a_finished_one_says_so(capsys):
     assert [point["step"] for point in points(run)] == [32, 64]
 
 
+@pytest.mark.slow
 def test_other_settings_are_refused_and_nothing_is_lost(capsys):
     train("run", 32)
     saved = Path("run/config.toml").read_text()
@@ -53,6 +56,7 @@ def test_other_settings_are_refused_and_nothing_is_lost(capsys):
     assert Path("run/config.toml").read_text() == saved
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_loudly_and_never_to_step_zero(capsys):
     train("unbroken", 160)
     train("run", 96, "--checkpoint-minutes", "0")
@@ -85,6 +89,7 @@ def test_a_missing_latest_checkpoint_falls_back_loudly_and_the_later_games_are_k
     assert checkpoints.read(best).step == 96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"script": "x"}, {"script": {"name": 3, "stock": 1}}, {"adjustable": None}])
 def test_an_odd_description_keeps_no_other_run_from_resuming_or_being_compared(change, capsys):
     train("runs/good", 32)
@@ -114,6 +119,7 @@ def test_a_run_that_has_lost_checkpoints_is_not_told_to_train_first(capsys):
     assert "checkpoints are gone" in refusal(evaluate.main, ["run"], capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", ["", "# nothing\n", 'env = "CartPole-v1"\n'])
 def test_a_config_that_has_lost_its_settings_is_refused_and_left_as_it_is(left, capsys):
     train("run", 32, "--env", "CartPole-v1")
@@ -122,6 +128,7 @@ def test_a_config_that_has_lost_its_settings_is_refused_and_left_as_it_is(left, 
     assert Path("run/config.toml").read_text() == left
 
 
+@pytest.mark.slow
 def test_the_first_command_mends_an_empty_config():
     train("run", 32)
     Path("run/config.toml").write_text("")
@@ -130,6 +137,7 @@ def test_the_first_command_mends_an_empty_config():
     assert [point["step"] for point in points("run")] == [32, 64, 96]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["-x", "--resume", "a b'$(c)"])
 def test_the_resume_command_that_is_printed_works(name, capsys):
     train_rnd.main([*TOY, f"--run-dir={name}", "--total-steps", "32", "--max-minutes", "1e-9"])
@@ -143,6 +151,7 @@ def test_a_folder_name_that_is_not_text_is_refused(capsys):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="signals a process group")
 def test_a_signal_to_the_group_saves_and_the_run_goes_on_unchanged():
     argv = [*TOY, "--env-processes", "2", "--run-dir", "run", "--total-steps", "1B"]
@@ -165,6 +174,7 @@ def test_a_nan_ends_the_run_and_keeps_the_last_good_checkpoint(capsys):
     assert all(weight.isfinite().all() for weight in latest("run").parts["policy"].values())
 
 
+@pytest.mark.slow
 def test_init_from_starts_a_new_run_with_those_weights(capsys):
     train("first", 64)
     train("second", 64, "--init-from", "first", "--max-minutes", "1e-9", "--seed", "5")

@@ -30,11 +30,13 @@ DQN = f"{QUICK} --env toys:Dots-v0 --encoder tiny --hidden 8 --batch-size 4 --ev
 DQN += ["--learning-starts", "20", "--steps-per-update", "20", "--total-steps", "400", "--log-steps", "50"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["NovelD", "OPIQ"])
 def test_kills_at_random_instants_change_nothing(case, tmp_path):
     assert faults.run_case(case, 2, tmp_path, random.Random(4)).total() == 2
 
 
+@pytest.mark.slow
 def test_a_signal_need_not_wait_for_a_long_iteration():
     argv = [*RND, "--env", "toys:Slow-v0", "--total-steps", "512"]
     process = start_script("train_rnd.py", *argv, "--run-dir", "run")
@@ -47,6 +49,7 @@ def test_a_signal_need_not_wait_for_a_long_iteration():
     assert_same_run("unbroken", "run")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_quits_at_once_and_the_checkpoint_stands():
     argv = [*RND, "--env", "toys:Slow-v0", "--warmup-steps", "50", "--run-dir", "run", "--checkpoint-minutes", "0"]
     process = start_script("train_rnd.py", *argv)
@@ -58,6 +61,7 @@ def test_a_second_ctrl_c_quits_at_once_and_the_checkpoint_stands():
     assert (process.returncode, latest("run").parts["actor"]["warmup_left"]) == (1, 11)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_if_it_has_also_ended_the_reader_of_the_output():
     process = start_script("train_dqn.py", *DQN, "--total-steps", "1B", "--run-dir", "run")
     wait_until(lambda: has_logged("run"))
@@ -66,6 +70,7 @@ def test_ctrl_c_saves_even_if_it_has_also_ended_the_reader_of_the_output():
     assert (process.wait(60), latest("run").step >= 50) == (0, True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a3cs_workers_start_is_a_clean_stop():
     argv = ["--env", "toys:Counter-v0", "--workers", "2", "--device", "cpu"]
     process = start_script("train_a3c.py", *argv, start_new_session=True)
@@ -85,6 +90,7 @@ def dqn_until(step, folder="run", *more):
         train_dqn.main([*DQN, "--run-dir", folder, *more])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 def test_a_save_writes_only_new_frames_and_the_disk_holds_only_two_checkpoints_worth(monkeypatch):
     dqn_until(203)
@@ -98,6 +104,7 @@ def test_a_save_writes_only_new_frames_and_the_disk_holds_only_two_checkpoints_w
     assert len(list(Path("run/checkpoints/replay").iterdir())) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("harm", ["altered piece", "missing piece", "truncated checkpoint"])
 def test_damage_falls_back_to_the_previous_checkpoint_and_the_run_is_unchanged(harm, capsys):
@@ -115,6 +122,7 @@ def test_damage_falls_back_to_the_previous_checkpoint_and_the_run_is_unchanged(h
     assert_same_run("unbroken", "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "name"), [(store.Store, "put"), (writer.Logs, "write_point"), (files.os, "fsync")])
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(owner, name, capsys, monkeypatch):
     def full(*_):
@@ -137,6 +145,7 @@ def test_too_little_shared_memory_is_refused_before_a_folder_is_made(capsys, mon
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_opencv_without_its_libraries_is_explained():
     Path("cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     command = [sys.executable, ROOT / "train_rnd.py"]
@@ -182,6 +191,7 @@ def test_flags_can_mend_a_config_and_a_config_can_extend_another():
     assert parsed("--config", "mine.toml", "--minibatches", "3") == expected
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_and_requeues_when_time_runs_out():
     Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked')
     Path("scontrol").chmod(0o755)

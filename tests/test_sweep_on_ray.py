@@ -48,6 +48,7 @@ def cluster(monkeypatch):
     ray = pytest.importorskip("ray")
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was told to stay local"
     previous_handler = signal.getsignal(signal.SIGTERM)
+    previous_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a shell's background
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short_path,  # for its sockets
         # Even with the dashboard and the statistics off, that process asks cloud providers' metadata servers.
@@ -59,6 +60,7 @@ def cluster(monkeypatch):
         finally:
             ray.shutdown()
             signal.signal(signal.SIGTERM, previous_handler)
+            signal.signal(signal.SIGINT, previous_interrupt)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import logging
 import queue
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,11 +57,17 @@ def connect(address: str, cores: int, gpus: float) -> Any:
     return ray
 
 
+def _run_interruptibly(job: Job, cores: int, variables: dict[str, str]) -> Outcome:
+    """Ray cancels a task by an interrupt, which a cluster that was started in a shell's background ignores."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return job.run(cores, variables=variables)
+
+
 def on_ray(
     ray: Any, jobs: Sequence[Job], at_once: int, cores: int, gpus: float, should_stop: Callable[[], bool]
 ) -> Ended:
     """As many at a time as the cluster has room for, or `at_once` if that is not 0. Ray retries a lost node's jobs."""
-    task = ray.remote(Job.run).options(num_cpus=cores, num_gpus=gpus)
+    task = ray.remote(_run_interruptibly).options(num_cpus=cores, num_gpus=gpus)
     waiting = collections.deque(jobs)
     running: dict[Any, Job] = {}
     cancelled = False
