@@ -151,7 +151,7 @@ class StrictDevice(TorchDispatchMode):
 
 @contextlib.contextmanager
 def compiling_whole():
-    """torch.compile allows no graph break, and uses its real back end if there is a C++ compiler. Yields what it got."""
+    """torch.compile allows no graph break, and has its real back end if there is a C++ compiler. Yields its inputs."""
     from torch._inductor import config
 
     compiler, compiled = torch.compile, []

@@ -40,7 +40,6 @@ class RMSprop(_KeepsSettings):
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float, decay: float, centred: bool) -> None:
         super().__init__(parameters, {"lr": lr, "eps": eps, "decay": decay, "centred": centred})
-        self._scratch = {weight: torch.empty_like(weight) for weight in self.param_groups[0]["params"]}
         for weight in self.param_groups[0]["params"]:
             names = ("variance", "mean") if centred else ("variance",)
             self.state[weight] = {name: torch.zeros_like(weight) for name in names}
@@ -53,14 +52,13 @@ class RMSprop(_KeepsSettings):
             if weight.grad is None:
                 continue
             state = self.state[weight]
-            scratch = self._scratch[weight]  # fresh memory of this size would be slower
             if group["centred"]:
                 # Equal to the difference of the two running means, which rounding could make negative.
-                torch.sub(weight.grad, state["mean"], out=scratch)
+                scratch = weight.grad - state["mean"]
                 state["mean"].add_(scratch, alpha=1 - decay)
                 state["variance"].addcmul_(scratch, scratch, value=1 - decay).mul_(decay)
             else:
-                torch.square(weight.grad, out=scratch)
+                scratch = weight.grad.square()
                 state["variance"].lerp_(scratch, 1 - decay)
             scale = torch.add(state["variance"], group["eps"], out=scratch).rsqrt_()
             weight.addcmul_(weight.grad, scale, value=-group["lr"])

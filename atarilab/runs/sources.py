@@ -9,6 +9,7 @@ import re
 import site
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -82,7 +83,7 @@ def file_of(cls: Any) -> Path | None:
 def program() -> Path | None:
     """The file that was started, if it is the user's own. It may have changed a script before calling it."""
     file = Path(str(getattr(sys.modules.get("__main__"), "__file__", ""))).resolve()
-    places = [_PACKAGE, *map(Path, site.getsitepackages())]
+    places = [_PACKAGE, Path(sysconfig.get_path("stdlib")), *map(Path, site.getsitepackages())]
     installed = any(file.is_relative_to(place.resolve()) for place in places)
     return file if file.suffix == ".py" and file.is_file() and not installed else None
 
