@@ -85,7 +85,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     rows = x.numel() // x.shape[-1]
     large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
-    large = large or (use_onednn and rows == 1 and weight.numel() >= _LARGE_WEIGHT)  # MKL would use one thread
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
