@@ -30,7 +30,10 @@ def main(game: str = "montezuma_revenge", num_envs: int = 32, rounds: int = 20, 
     with contextlib.closing(peer), VectorEnv(envs.factory(game, envs.EnvConfig()), num_envs) as vector_env:
         peer.reset(seed=0)
         vector_env.reset(env_seeds(0, num_envs))
-        contestants: dict[str, Callable[[np.ndarray], object]] = {"AtariVectorEnv": peer.step, "Pool": vector_env.step}
+        contestants: dict[str, Callable[[np.ndarray], object]] = {
+            "AtariVectorEnv": peer.step,
+            "VectorEnv": vector_env.step,
+        }
         seconds: dict[str, list[float]] = {name: [] for name in contestants}
         for turn in np.random.default_rng(0).integers(vector_env.num_actions, size=(1 + rounds, steps, num_envs)):
             for name, step in contestants.items():

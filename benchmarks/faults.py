@@ -77,7 +77,7 @@ class Trial:
         if status != (0 if number == signal.SIGTERM else -number) or "Traceback" in self.output():
             raise SystemExit(f"status {status} after {number.name}:\n{self.output()}")
         require_ended(family)
-        return number.name + " in mid-save" * (moment == "save")
+        return f"{number.name} in mid-save" if moment == "save" else number.name
 
     def _saving_since(self, begun: float) -> bool:
         try:
@@ -104,9 +104,9 @@ def require_ended(family: list[psutil.Process]) -> None:
             return False
 
     patience = time.monotonic() + 20
-    while left := list(filter(alive, family)):
+    while any(map(alive, family)):
         if time.monotonic() > patience:
-            raise SystemExit(f"processes were left behind: {left}")
+            raise SystemExit(f"processes were left behind: {list(filter(alive, family))}")
         time.sleep(0.02)
 
 
@@ -122,7 +122,10 @@ def run_case(name: str, kills: int, scratch: Path, chance: random.Random) -> Cou
     landed: Counter[str] = Counter()
     while landed.total() < kills:
         trial = Trial(command, Path(tempfile.mkdtemp(dir=scratch)))
-        while landed.total() < kills and (how := trial.kill(chance)):
+        while landed.total() < kills:
+            how = trial.kill(chance)
+            if not how:
+                break
             landed[how] += 1
         trial.finish()
         if "inished" not in trial.output() or (exact and trial.result() != unbroken.result()):
