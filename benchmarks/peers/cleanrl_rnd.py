@@ -3,18 +3,15 @@
 The script imports gym and envpool as they were in 2022. It gets stand-ins built on ale-py's C++ vector environment.
 """
 
-import builtins
-import importlib.util
-import runpy
 import sys
-import time
 import types
 from typing import Any
-from unittest import mock
 
 import gymnasium
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.wrappers import utils as wrapper_utils
+
+from benchmarks.peers import cleanrl
 
 ROLLOUT_STEPS = 128
 
@@ -47,27 +44,16 @@ def make(*_: object, num_envs: int, **__: object) -> Any:
 
 
 def main() -> None:
-    if importlib.util.find_spec("cleanrl") is None:
-        raise SystemExit("Install the peer: pip install --no-deps --ignore-requires-python cleanrl==1.2.0")
     num_envs, updates = map(int, sys.argv[1:])
     batch = num_envs * ROLLOUT_STEPS
-    finished = []
     stand_ins: dict[str, Any] = {
         "envpool": types.SimpleNamespace(make=make),
         "gym": types.SimpleNamespace(Wrapper=Wrapper, spaces=gymnasium.spaces, __version__="0.23.1"),
         "gym.wrappers.normalize": wrapper_utils,
-        "distutils.util": types.SimpleNamespace(strtobool=bool),
     }
     sys.modules.update(stand_ins)
-    sys.argv[1:] = f"--num-envs {num_envs} --total-timesteps {batch * (1 + updates)}".split()
-    sys.argv += ["--num-iterations-obs-norm-init", "1"]
-
-    def note_updates(*words: object, **_: object) -> None:
-        if words[:1] == ("SPS:",):
-            finished.append(time.perf_counter())
-
-    with mock.patch.object(builtins, "print", note_updates):
-        runpy.run_module("cleanrl.ppo_rnd_envpool", run_name="__main__")
+    flags = f"--num-envs {num_envs} --total-timesteps {batch * (1 + updates)} --num-iterations-obs-norm-init 1"
+    finished = cleanrl.report_times("ppo_rnd_envpool", flags)
     print(batch * updates / (finished[-1] - finished[0]))
 
 
