@@ -28,7 +28,7 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.learning import footprints, graphs, optimisers, precision, q_heads, q_losses, schedules
+from atarilab.learning import footprints, graphs, layers, optimisers, precision, q_heads, q_losses, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
 from atarilab.learning.transfer import upload
@@ -78,6 +78,8 @@ class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, Eva
     """One hidden layer feeds every stream, as in Dopamine's full Rainbow."""
     sigma0: Positive = 0.5
     """Initial noise of a noisy layer, times the root of its number of inputs."""
+    shared_noise: bool = dataclasses.field(default=False, kw_only=True)
+    """With double, the online network chooses the next action under the noise that it is being fitted with."""
     atoms: Annotated[int, Range(2, 10_000)] = 51
     """Returns that c51 gives probabilities to."""
     v_min: float = -10.0
@@ -289,7 +291,7 @@ def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
     """Each transition's loss and priority, and the online Q-values [K * B, A], detached for the logs.
 
     target = n-step return + discount * Z_target(s', argmax_a Q(s', a)), and the head says how Z(s, a) is fitted to it.
-    Every pass draws its own noise. A term that is added to `loss` may be a value for each transition, or a mean.
+    A term that is added to `loss` may be a value for each transition, or a mean.
     """
     config = agent.config
     online = agent.online
@@ -299,7 +301,9 @@ def q_loss(agent: Agent, batch: Batch) -> tuple[q_heads.Fit, Tensor]:
     with torch.no_grad():
         features, prior = target.encode(batch.next_obs)
         next_estimate = target.estimate(features, prior)
-        if config.double:
+        if config.double and config.shared_noise:
+            next_q = layers.with_last_noise(online, batch.next_obs).q
+        elif config.double:
             next_q = online(batch.next_obs).q
         elif target.head.is_sampled:  # or the samples that flatter an action would also be its target
             next_q = target.estimate(features, prior).q

@@ -194,6 +194,7 @@ CHANGES = [
     ({}, {"replay_size": 32, "learning_starts": 20, "steps_per_update": 2, "target_steps": 4, "batch_size": 5}),
     ({}, {"priority_alpha": 1, "priority_beta": 0, "priority_beta_end": 0, "optimiser": "rmsprop"}),
     ({}, {"optimiser_eps": 1e-2, "max_grad_norm": 0.01, "epsilon_schedule": "linear", "shared_hidden": True}),
+    ({}, {"shared_noise": True}),
     ({"head": "qr", "optimiser": "rmsprop"}, {"quantiles": 5, "huber": 0.1, "rmsprop_decay": 0.5}),
     (
         SOFT,
@@ -292,7 +293,8 @@ PUBLISHED = {
     "qr": (5e-5, 0.01 / 32, 50_000, 10_000, 1, 4),
     "iqn": (5e-5, 0.01 / 32, 20_000, 10_000, 1, 4),
     "rainbow": (6.25e-5, 1.5e-4, 20_000, 8000, 3, 4),
-    "der": (1e-4, 1.5e-4, 1600, 2000, 10, 1),
+    "der": (1e-4, 1.5e-4, 1600, 2000, 20, 1),
+    "der-n10": (1e-4, 1.5e-4, 1600, 2000, 10, 1),
     "der-n20": (1e-4, 1.5e-4, 1600, 2000, 20, 1),
     "btr": (1e-4, 0.005 / 256, 200_000, 32_000, 3, 64),
 }

@@ -45,7 +45,9 @@ def test_rnd_learns_the_same_weights_from_replays(settings, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"head": "iqn", "munchausen": True, "optimiser": "rmsprop"}])
+@pytest.mark.parametrize(
+    "settings", [{"shared_noise": True}, {"head": "iqn", "munchausen": True, "optimiser": "rmsprop"}]
+)
 def test_dqn_learns_the_same_weights_from_replays(settings):
     results = []
     for cuda_graph in (False, True):

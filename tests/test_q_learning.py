@@ -251,10 +251,26 @@ def test_no_tensor_is_on_the_wrong_device_and_the_update_never_waits(settings):
     assert device.waits == 0
 
 
+@pytest.mark.parametrize("shared_noise", [False, True])
+def test_shared_noise_serves_both_online_passes_of_one_update_and_no_other(shared_noise):
+    agent = make_agent(shared_noise=shared_noise)
+    batch = make_batch()
+    passes = []
+    agent.online.register_forward_hook(lambda _module, _obs, estimate: passes.append(estimate.q.detach()))
+    for _ in range(2):
+        train_dqn.q_loss(agent, batch._replace(next_obs=batch.obs))
+    fitted, choosing, fitted_next_time, _ = passes
+    assert fitted.equal(choosing) == shared_noise
+    assert not fitted_next_time.equal(fitted)
+
+
 @pytest.mark.slow
 def test_the_compiled_loss_is_one_graph_with_the_same_numbers():
     with compiling_whole() as compiled:
-        plain, fast = (make_agent(obs_shape=IMAGES, compile=c).update(*make_batch(IMAGES)) for c in (False, True))
+        plain, fast = (
+            make_agent(obs_shape=IMAGES, shared_noise=True, compile=c).update(*make_batch(IMAGES))
+            for c in (False, True)
+        )
     assert compiled == [train_dqn.q_loss]
     torch.testing.assert_close(fast, plain)
 

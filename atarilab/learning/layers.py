@@ -113,6 +113,9 @@ class NoisyLinear(Linear):
     Each pass draws one noise for its whole batch. The noise scales the input and output, so no matrix is built of it.
     """
 
+    holds_noise = False
+    """Use the noise of the pass before."""
+
     def __init__(self, inputs: int, outputs: int, sigma0: float) -> None:
         super().__init__(inputs, outputs)
         self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / inputs**0.5))
@@ -122,9 +125,23 @@ class NoisyLinear(Linear):
         mean = super().forward(x)
         if not self.training:
             return mean
-        normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
-        noise_in, noise_out = normal.abs().sqrt().copysign(normal).split([self.in_features, self.out_features])
+        if not self.holds_noise:
+            normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
+            self._noise = normal.abs().sqrt().copysign(normal)
+        noise_in, noise_out = self._noise.split([self.in_features, self.out_features])
         return mean.addcmul(linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
+
+
+def with_last_noise(network: nn.Module, obs: Tensor) -> Any:
+    """`network(obs)`, in which each noisy layer has the noise of its last pass."""
+    noisy = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
+    for layer in noisy:
+        layer.holds_noise = True
+    try:
+        return network(obs)
+    finally:
+        for layer in noisy:
+            layer.holds_noise = False
 
 
 class Output(Linear):
