@@ -79,12 +79,14 @@ def evaluate_if_due(
     With `as_episodes` these games are the run's only scores, and so there is always an evaluation at the end.
     """
     config: Any = run.config
-    if not run.due(config.eval_steps or config.total_steps):
+    evaluates = config.eval_steps or as_episodes
+    in_maze = maze_maps.is_maze(config.env)
+    if not ((evaluates or in_maze) and run.due(config.eval_steps or config.total_steps)):
         return
     player = make_player()
-    if config.eval_steps or as_episodes:
+    if evaluates:
         whole = evaluate_run(run, player, factory, config, as_episodes)
         if not whole:
             raise Stopped
-    if maze_maps.is_maze(config.env) and isinstance(player, QPlayer):
+    if in_maze and isinstance(player, QPlayer):
         maze_maps.write(run, factory, player.network, player.bonus, ReplayBonusConfig.subset_of(config.values()))

@@ -1,47 +1,19 @@
 """The files of a user's bonus: which a run keeps, whether they have changed, and which to play a checkpoint with."""
 
-import ast
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from atarilab import launcher
 from atarilab.errors import UsageError, note
 from atarilab.exploration import catalogue
 from atarilab.runs import sources
 from atarilab.runs.checkpoints import Checkpoint
 
 
-def _imported_names(file: Path) -> list[str]:
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # loading it says so
-        return []
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names.append(node.module)
-    return names
-
-
-def with_neighbours(file: Path) -> list[Path]:
-    """`file`, and the user's files beside it that it imports, directly or through each other."""
-    found = [file.resolve()]
-    for importer in found:
-        for name in _imported_names(importer):
-            neighbour = importer.with_name(f"{name}.py")
-            is_ours = neighbour.parent == launcher.scripts_folder() and name in ("envs", "models", "utils")
-            if neighbour.is_file() and neighbour not in found and not is_ours:
-                found.append(neighbour)
-    return found
-
-
 def of_settings(values: Mapping[str, Any]) -> list[Path]:
     """The files of the bonus that a run's settings name. A built-in bonus has none. Nothing is run."""
     file = catalogue.file_of(str(values.get("bonus")))
-    return with_neighbours(file) if file and file.is_file() else []
+    return sources.with_neighbours(file) if file and file.is_file() else []
 
 
 def for_playing(checkpoint: Checkpoint) -> Path | None:
@@ -57,7 +29,7 @@ def for_playing(checkpoint: Checkpoint) -> Path | None:
     originals = [file for file in (*recorded, named) if file.is_file()]
     version = checkpoint.file and sources.version_at(checkpoint.file.parent.parent, checkpoint.step)
     if version and (version / named.name).is_file():
-        unchanged = (file for file in originals if not sources.differing(version, with_neighbours(file)))
+        unchanged = (file for file in originals if not sources.differing(version, sources.with_neighbours(file)))
         return next(unchanged, version / named.name)
     beside = [checkpoint.file.with_name(named.name)] if checkpoint.file else []
     found = [file for file in (*beside, *originals) if file.is_file()]

@@ -45,8 +45,8 @@ class Saver:
         """The script, the networks' and the bonus's files, the program that was started, and what they import."""
         described = [dataclasses.asdict(self.script), *(entry["source"] for entry in self._classes.values())]
         paths = [Path(source["path"]) for source in described if source and source["path"]]
-        roots = [*paths, *filter(None, [sources.program()])]
-        imported = [file for root in roots for file in bonus_files.with_neighbours(root)]
+        roots = dict.fromkeys([*paths, *filter(None, [sources.program()])])
+        imported = [file for root in roots for file in sources.with_neighbours(root)]
         return list(dict.fromkeys([*paths, *imported, *bonus_files.of_settings(self._config.values())]))
 
     def open(self, run_dir: Path) -> Checkpoint | None:

@@ -1,5 +1,6 @@
 """Which code makes a run: its script, the files that define its networks, and what is not yet committed."""
 
+import ast
 import dataclasses
 import functools
 import hashlib
@@ -86,6 +87,32 @@ def program() -> Path | None:
     places = [_PACKAGE, Path(sysconfig.get_path("stdlib")), *map(Path, site.getsitepackages())]
     installed = any(file.is_relative_to(place.resolve()) for place in places)
     return file if file.suffix == ".py" and file.is_file() and not installed else None
+
+
+def _imported_names(file: Path) -> list[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # loading it says so
+        return []
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.append(node.module)
+    return names
+
+
+def with_neighbours(file: Path) -> list[Path]:
+    """`file`, and the user's files beside it that it imports, directly or through each other."""
+    found = [file.resolve()]
+    for importer in found:
+        for name in _imported_names(importer):
+            neighbour = importer.with_name(f"{name}.py")
+            is_ours = neighbour.parent == launcher.scripts_folder() and name in ("envs", "models", "utils")
+            if neighbour.is_file() and neighbour not in found and not is_ours:
+                found.append(neighbour)
+    return found
 
 
 def script_of(config_class: type, algorithm: str) -> Source:
