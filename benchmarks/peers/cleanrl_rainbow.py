@@ -1,7 +1,7 @@
 """Runs CleanRL's rainbow_atari.py as published, and prints its steps/s. Arguments: untimed steps, timed steps.
 
-The script was written for older libraries. It calls two of Gymnasium's wrappers by their names before 1.0, and it stores
-arrays of one number as numbers, which NumPy now refuses.
+The script was written for older libraries. It calls two of Gymnasium's wrappers by their names before 1.0, and it
+stores arrays of one number as numbers, which NumPy now refuses.
 """
 
 import sys
