@@ -15,6 +15,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 
 import evaluate
@@ -23,7 +24,9 @@ import train_rnd
 from atarilab import launcher
 from atarilab.analysis import curves, records
 from atarilab.compat import names
+from atarilab.config import presets
 from atarilab.environments.vector import Spaces
+from atarilab.runs import command_line
 from support import CPU, ROOT, assert_same_run, episodes, latest, points, same
 
 ARCHIVE = zipfile.ZipFile(ROOT / "tests" / "data" / "release-0.1.0.zip")
@@ -177,3 +180,24 @@ def test_the_first_command_and_init_from_keep_a_released_network_unpadded():
     assert latest(started).config["pad_frames"] == "off"
     padded = train_rnd.train(dataclasses.replace(config, seed=3))
     assert list(curves.group(records.find([old, padded]))) == ["rnd pad_frames=off", "rnd pad_frames=on"]
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "as_released"),
+    [("rnd", "ppo", "ppo --frame-size 42"), ("a3c", "fast", "fast --frame-size 42"), ("dqn", "der", "der-n10")],
+)
+def test_the_first_command_continues_a_run_whose_preset_has_changed(name, preset, as_released):
+    script = launcher.load(f"train-{name}")
+
+    def parse(flags):
+        return command_line.parse_trainer(script.Config, name, script.PRESETS, f"--config {flags}".split(), "")[0]
+
+    run = unpack(f"runs/{name}", "run")
+    released_keys = presets.read_toml(run / "config.toml").keys()
+    then = parse(as_released)
+    (run / "config.toml").write_text(tomli_w.dumps({key: then.values()[key] for key in released_keys}))
+    assert parse(f"{preset} --run-dir run") == then
+    today = parse(f"{preset} --run-dir new")
+    assert today != then
+    (run / "config.toml").write_text(tomli_w.dumps(today.values()))
+    assert parse(f"{preset} --run-dir run") == today

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from atarilab.compat import released_presets
 from atarilab.config import flags, presets
 from atarilab.environments import games, registrations
 from atarilab.errors import UsageError, note
@@ -135,6 +136,9 @@ def parse_trainer(
         del values[name]
     if chosen.config is not None:
         values |= presets.read_preset(chosen.config, presets_folder, cls, chosen=choices)
+        if run_dir and folder.holds_run(run_dir):
+            saved = presets.read_toml(run_dir / "config.toml")
+            values |= released_presets.kept_by_run(algorithm, chosen.config, saved)
     names = ", ".join(sorted(path.stem for path in presets_folder.glob("*.toml")))
     help_text = (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names or "none")
     config = flags.parse(cls.draft(values), rest, help_text)
