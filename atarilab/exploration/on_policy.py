@@ -14,6 +14,7 @@ from atarilab.learning.ranks import Ranks
 from atarilab.learning.rollout import Rollout
 
 _PAD_TO = 32  # batch sizes are rounded up to this, because convolution libraries tune and cache per shape
+_PAD_TO_ON_GPU = 256  # tuning for one more shape takes cuDNN most of a second
 
 
 class RolloutBonus:
@@ -81,10 +82,11 @@ class RolloutBonus:
         kept = self._ranks.shard_indices(chosen[None])[0]
         if len(kept) == 0:
             return
-        padding = -len(kept) % _PAD_TO
+        pad_to = _PAD_TO_ON_GPU if self._device.type == "cuda" else _PAD_TO
+        padding = -len(kept) % pad_to
         weights = torch.cat([torch.full((len(kept),), 1 / len(chosen)), torch.zeros(padding)])
         kept = torch.cat([kept, kept[-1:].expand(padding)])
-        size = minibatches.chunk_size(self._device) + _PAD_TO  # a draw just above the expected size stays in one chunk
+        size = minibatches.chunk_size(self._device) + pad_to  # a draw just above the expected size stays in one chunk
         for chunk, weight in zip(kept.split(size), transfer.upload(weights, self._device).split(size), strict=True):
             yield (checked(self.bonus.loss(self._take(chunk)), len(chunk), self._device) * weight).sum()
 
