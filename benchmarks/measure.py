@@ -45,7 +45,8 @@ def _tree_memory(root: psutil.Process) -> int:
 
 def _run(arguments: Sequence[str], speed: Callable[[Path], tuple[float, list[float]]]) -> Measurement:
     with tempfile.TemporaryDirectory() as name, (Path(name) / "output").open("w") as output:
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        places = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(places)}
         process = psutil.Popen(
             [sys.executable, *arguments], cwd=name, env=environment, stdout=output, stderr=subprocess.STDOUT
         )
