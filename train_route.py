@@ -7,7 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,14 +29,17 @@ from atarilab.learning import minibatches, optimisers, policy_losses, ppo, retur
 from atarilab.learning.means import Means
 from atarilab.learning.rollout import Observations, Rollout
 from atarilab.learning.transfer import upload
+from atarilab.logs.route_map import RouteMap
 from atarilab.playing import evaluation, players
 from atarilab.routes import settings
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Practice
+from atarilab.routes.tracking import TrackedGame
 from atarilab.runs import checkpoints, command_line, folder
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.launch import Launch
+from atarilab.runs.run import Run
 from atarilab.system import signals
 
 PRESETS = launcher.scripts_folder() / "configs" / "route"
@@ -162,6 +165,8 @@ class Student:
         self.imitations_left = self.config.imitation_updates
         self.first_step = 0
         self.means = Means()
+        self.reached: list[int] = []
+        """The furthest waypoint of each game in the last evaluation."""
 
     @property
     def practising(self) -> bool:
@@ -204,6 +209,17 @@ class Student:
         self.means.add(update(self.agent, left))
         return self.agent.rollout.rewards.numel()
 
+    def evaluate_if_due(self, run: Run, make_game: Callable[[], Any]) -> None:
+        """Plays whole games from the true start, the only ones that are scored, and maps the route for the report."""
+        assert self.curriculum is not None
+        course = self.curriculum.course
+        make_tracked = functools.partial(TrackedGame, make_game, self.finder.kit, course)
+        played = evaluation.evaluate_if_due(run, self.agent.player, make_tracked, as_episodes=True)
+        if played:
+            self.reached = [game.waypoint or 0 for game in played]
+            self.means.add({"eval/route_share": np.divide(self.reached, max(course.end, 1))})
+        RouteMap.of(self.finder, self.curriculum, self.reached).write(run.dir)
+
     def pop_metrics(self) -> dict[str, float]:
         """What has happened since the last log point."""
         return self.means.take() | (self.curriculum.metrics() if self.curriculum else {})
@@ -211,11 +227,12 @@ class Student:
     def state_dict(self) -> dict[str, Any]:
         curriculum = self.curriculum and self.curriculum.state_dict()
         counts = [self.imitations_left, self.first_step]
-        return {"curriculum": curriculum, "counts": counts, "means": self.means.state_dict()}
+        return {"curriculum": curriculum, "counts": counts, "means": self.means.state_dict(), "reached": self.reached}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.imitations_left, self.first_step = state["counts"]
         self.means.load_state_dict(state["means"])
+        self.reached = state.get("reached", [])
         if state["curriculum"]:
             self._take_route().load_state_dict(state["curriculum"])
 
@@ -318,8 +335,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         run.start_training()
         while run.active:
             if run.due(config.log_steps, config.eval_steps):
-                if student.practising:  # whole games from the true start, the only ones that are scored
-                    evaluation.evaluate_if_due(run, agent.player, make_game, as_episodes=True)
+                if student.practising:
+                    student.evaluate_if_due(run, make_game)
                 run.log(finder.metrics() | student.pop_metrics())
             elif not finder.done:
                 steps = finder.play_round()

@@ -262,7 +262,7 @@ def test_following_the_route_pays_once_for_each_waypoint():
 def test_an_attempt_fails_when_patience_runs_out_and_is_cut_at_its_limit():
     env, _ = practising(patience=7)
     assert attempt(env, itertools.repeat(NOOP)) == ([0] * 7, True)
-    assert env.report()[0] == [Outcome(0, 0, True)]
+    assert env.report()[0] == [Outcome(0, 0, True, "stalled")]
     env, _ = practising(attempt_steps=5)
     assert attempt(env, itertools.repeat(NOOP)) == ([0] * 5, False)
     assert env.report()[0] == [Outcome(0, 0, False)]

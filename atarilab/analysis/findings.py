@@ -201,6 +201,25 @@ def _no_route(case: Case) -> Finding | None:
     return Finding("The search found nothing", evidence, "Start again with more --search-steps, or more --trip-steps.")
 
 
+def _route_is_blocked(case: Case) -> Finding | None:
+    route_map = case.run.route_map
+    if route_map is None:
+        return None
+    number, stage = max(enumerate(route_map.stages), key=lambda pair: pair[1].games_ended)
+    if stage.games_ended < max(route_map.games / 4, 2):
+        return None
+    room = "" if stage.room is None else f"in room {stage.room}, "
+    evidence = (
+        f"{stage.games_ended} of the last {route_map.games} games got no further. It lies {room}after {stage.points:,} "
+        f"points. Of the attempts that enter it, {stage.died:.0%} die, {stage.stalled:.0%} stall and "
+        f"{stage.strayed:.0%} stray."
+    )
+    if stage.twin is not None:
+        evidence += f" It looks like stage {stage.twin}, where the route goes another way."
+    advice = "Watch it with enjoy.py. If more steps do not move this stage, try another seed: it gives another route."
+    return Finding(f"Games end at stage {number} of {len(route_map.stages)}", evidence, advice, is_fault=False)
+
+
 def _updates_too_large(case: Case) -> Finding | None:
     kl = case.run.recent("policy/kl")
     if not kl > 0.04:
@@ -229,6 +248,7 @@ _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
     _logs_incomplete,
     _score_fell,
     _no_route,
+    _route_is_blocked,
     _values_diverge,
     _entropy_collapsed,
     _updates_too_large,

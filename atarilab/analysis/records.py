@@ -13,6 +13,7 @@ from atarilab.config.settings import Count, Fraction, PositiveCount, Settings
 from atarilab.environments import games
 from atarilab.errors import UsageError
 from atarilab.logs import final_scores, reading
+from atarilab.logs.route_map import RouteMap
 from atarilab.logs.scoreboard import SCORE_WINDOW
 from atarilab.runs import folder
 from atarilab.storage import files
@@ -173,6 +174,11 @@ class Record:
             return atari_protocol(self.config)
         skip = f"{self.frames_per_step} frames a step, " if self.frames_per_step > 1 else ""
         return f"its own rules, {skip}{_step_cap(self.config)}"
+
+    @functools.cached_property
+    def route_map(self) -> RouteMap | None:
+        """Of a run that is practising its route."""
+        return RouteMap.read(self.path)
 
     @property
     def follows_route(self) -> bool:

@@ -14,6 +14,7 @@ from atarilab.config import flags
 from atarilab.config.settings import Count, Settings
 from atarilab.errors import UsageError, exit_status
 from atarilab.logs import progress, pyramid
+from atarilab.logs.route_map import RouteMap
 from atarilab.logs.visits import VisitMap
 from atarilab.runs import folder
 from atarilab.runs.config import privileges
@@ -85,6 +86,42 @@ def _rooms(visit_map: VisitMap) -> list[str]:
     return [*parts, _table("The first visit to each room", ("Room", "Step"), firsts)]
 
 
+def _route(route_map: RouteMap | None) -> list[str]:
+    if route_map is None:
+        return []
+    about = "Bars are about the last 20 practice attempts in each stage."
+    if route_map.games:
+        about += f" The line is the {route_map.games:,} games of the last evaluation, with all their lives."
+    chart = _image(report_charts.stages(route_map), "failures in each stage of the route")
+    parts = [_tag("h2", "The route"), _tag("p", about, "dim"), chart]
+    picture = pyramid.draw_route(route_map)
+    if picture:
+        key = (
+            "The route runs from blue, where attempts get through, to red, where half or more fail. Numbers are stages."
+        )
+        parts += [_tag("p", key, "dim"), _image(picture, "the route on the pyramid")]
+    header = (
+        "Stage",
+        "Room",
+        "Points",
+        "Died",
+        "Stalled",
+        "Strayed",
+        "Games that ended",
+        "Looks like",
+        "Told apart by",
+    )
+    rows = []
+    for number, stage in enumerate(route_map.stages):
+        rates = [f"{rate:.0%}" for rate in (stage.died, stage.stalled, stage.strayed)]
+        room = "" if stage.room is None else stage.room
+        twin = "" if stage.twin is None else f"stage {stage.twin}"
+        rows.append(
+            [number, room, f"{stage.points:,}", *rates, stage.games_ended, twin, route_map.what_tells_apart(stage)]
+        )
+    return [*parts, _table("Each stage", header, rows)]
+
+
 def _about_bands(run: Record, match: matching.Match) -> list[str]:
     if match.reason:
         return [f"No reference curve is drawn: {match.reason}."]
@@ -123,6 +160,7 @@ def page(
             rows = [(p.agent, f"{p.steps:,}", f"{p.score:,.10g}", p.protocol, p.source) for p in points]
             title = "The published scores. Those under another protocol are a rough guide only."
             parts.append(_table(title, ("Agent", "Steps", "Score", "Protocol", "Source"), rows))
+        parts += _route(run.route_map)
         parts += _rooms(visit_map)
         charts = report_charts.diagnostics(run)
         if charts:

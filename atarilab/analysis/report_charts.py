@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from atarilab.analysis import plots, references
 from atarilab.analysis.records import Record
 from atarilab.analysis.reference_curves import Reference
+from atarilab.logs.route_map import RouteMap
+from atarilab.routes.practice import CAUSES
 
 _MOST_DOTS = 5000
 _MARKERS = "sD^vP*Xh"
@@ -32,7 +34,7 @@ _DIAGNOSTICS = {
     "Places seen": (("visits/states", "visits/state_actions"), False),
     "Points found, with restores": (("search/points", "route/points"), False),
     "Scenes and rooms found": (("search/scenes", "search/rooms"), False),
-    "Practice of the route": (("practice/reach", "practice/failure_rate"), False),
+    "Practice of the route": (("practice/reach", "practice/failure_rate", "eval/route_share"), False),
     "Gradient norm": (("optimiser/grad_norm",), True),
     "Steps a second": (("steps_per_s",), False),
 }
@@ -110,6 +112,28 @@ def scores(run: Record, bands: Sequence[Reference] = ()) -> bytes:
     plots.legend_below(own, own.get_lines(), columns=1 if bands else 2)
     if has_published:
         _draw_published(figure.add_subplot(1, 2, 2), run)
+    return _png(figure)
+
+
+def stages(route_map: RouteMap) -> bytes:
+    """How attempts fail in each stage of a route, and the share of whole games that get through it."""
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    axes = figure.add_subplot()
+    numbers = np.arange(len(route_map.stages))
+    below = np.zeros(len(numbers))
+    shown: list[Any] = []
+    for cause, colour in zip(CAUSES, ("C3", "C1", "C4"), strict=True):
+        rates = np.array([getattr(stage, cause) for stage in route_map.stages])
+        shown.append(axes.bar(numbers, rates, width=1, bottom=below, color=colour, label=f"attempts that {cause}"))
+        below = below + rates
+    if route_map.games:
+        through = np.divide(route_map.games_through(), route_map.games)
+        shown += axes.step(numbers, through, where="mid", color="C0", label="whole games that got through")
+    twinned = [number for number, stage in enumerate(route_map.stages) if stage.twin is not None]
+    if twinned:
+        shown += axes.plot(twinned, [1.04] * len(twinned), "v", color="0.4", markersize=4, label="passed twice")
+    axes.set(xlabel="stage", ylabel="share", ylim=(0, 1.08))
+    plots.legend_below(axes, shown, columns=len(shown))
     return _png(figure)
 
 

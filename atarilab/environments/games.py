@@ -33,6 +33,8 @@ class Game(NamedTuple):
     timed_out: bool
     rooms: tuple[int, ...] = ()
     trail: Trail | None = None
+    waypoint: int | None = None
+    """In a game that was held against a route: the furthest one that it reached."""
 
 
 def _is_atari(spec: gymnasium.envs.registration.EnvSpec) -> bool:

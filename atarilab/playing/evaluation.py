@@ -51,13 +51,9 @@ def play(
     return [game for _, game in sorted(finished, key=lambda pair: pair[0])]
 
 
-def evaluate_run(
-    run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig, as_episodes: bool = False
-) -> bool:
-    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile.
-
-    A trainer that plays no whole games of its own logs these `as_episodes` too.
-    """
+def _play_and_log(
+    run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig, as_episodes: bool
+) -> list[Game] | None:
     with run.paused("evaluating"):
         games = play(
             player, factory, config.eval_games, config.seed, config.env_processes, lambda: not run.told_to_stop
@@ -67,13 +63,23 @@ def evaluate_run(
         if as_episodes:
             run.scoreboard.recent.clear()  # those of earlier evaluations were played by other policies
             run.add_games((run.step, game) for game in games)
-    return games is not None
+    return games
+
+
+def evaluate_run(
+    run: Run, player: Player, factory: shard.EnvFactory, config: EvaluationConfig, as_episodes: bool = False
+) -> bool:
+    """A trainer's periodic evaluation, off the run's clock. False if the run was told to stop meanwhile.
+
+    A trainer that plays no whole games of its own logs these `as_episodes` too.
+    """
+    return _play_and_log(run, player, factory, config, as_episodes) is not None
 
 
 def evaluate_if_due(
     run: Run, make_player: Callable[[], Player], factory: shard.EnvFactory, as_episodes: bool = False
-) -> None:
-    """Call this before each log point. In the maze it also draws a Q-network's maps.
+) -> list[Game]:
+    """Call this before each log point. It returns the games played, and in the maze it draws a Q-network's maps.
 
     A stop signal ends the run's block at once. The run is saved without the log point, so a resume evaluates again.
     With `as_episodes` these games are the run's only scores, and so there is always an evaluation at the end.
@@ -82,11 +88,11 @@ def evaluate_if_due(
     evaluates = config.eval_steps or as_episodes
     in_maze = maze_maps.is_maze(config.env)
     if not ((evaluates or in_maze) and run.due(config.eval_steps or config.total_steps)):
-        return
+        return []
     player = make_player()
-    if evaluates:
-        whole = evaluate_run(run, player, factory, config, as_episodes)
-        if not whole:
-            raise Stopped
+    games = _play_and_log(run, player, factory, config, as_episodes) if evaluates else []
+    if games is None:
+        raise Stopped
     if in_maze and isinstance(player, QPlayer):
         maze_maps.write(run, factory, player.network, player.bonus, ReplayBonusConfig.subset_of(config.values()))
+    return games

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from atarilab.routes.scout import Plan, Scout
 
 GRAIN = 4
 """Pixels within which two positions are one."""
+_NEAR = 16  # pixels: about a jump
 _LOOK_AHEAD = 32  # waypoints; a glimpse of a much later stretch, as in a fall past it, is no progress
 
 
@@ -24,11 +25,14 @@ class Step(NamedTuple):
     obs: np.ndarray
 
 
-def replay(scout: Scout, actions: bytes) -> list[Step]:
+def replay(scout: Scout, actions: bytes, after_step: Callable[[], object] = lambda: None) -> list[Step]:
     """Plays a route from the start."""
     scout.restore(scout.start, 0, np.zeros(scout.game.observation_space.shape, np.uint8))
-    plan = Plan(scout.start, points=0, actions=actions)
-    return [Step(features, scout.save(), scout.game.observe()) for features in scout.walk(plan)]
+    steps = []
+    for features in scout.walk(Plan(scout.start, points=0, actions=actions)):
+        steps.append(Step(features, scout.save(), scout.game.observe()))
+        after_step()
+    return steps
 
 
 def _is_similar(one: CellFeatures, other: CellFeatures) -> bool:
@@ -88,6 +92,12 @@ class Course:
             if number in among and distance <= GRAIN and _is_similar(waypoint, features):
                 found.append((distance, -number))
         return -min(found)[1] if found else None
+
+    def is_near(self, features: CellFeatures, number: int) -> bool:
+        """Whether `features` is within a jump of that waypoint."""
+        waypoint = self.waypoints[number]
+        distance = max(abs(waypoint.x - features.x), abs(waypoint.y - features.y))
+        return distance <= _NEAR and _is_similar(waypoint, features)
 
     def advance(self, progress: int, features: CellFeatures) -> int:
         """The waypoint reached, given the one reached before. It never falls, and reaches the end with its points."""

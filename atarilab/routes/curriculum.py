@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from atarilab.routes.course import Course, Step
-from atarilab.routes.practice import STAGE, Outcome, Start
+from atarilab.routes.practice import CAUSES, STAGE, Outcome, Start
 
 _MEMORY = 0.95  # how much of a stage's record each new try leaves
 _KEPT = 6  # of the policy's own states, for each stage
@@ -29,6 +29,7 @@ class Curriculum:
         self._own: list[list[Start]] = [[] for _ in indices]
         self._failures = np.ones(len(indices))
         self._tries = np.full(len(indices), 2.0)
+        self._endings = np.zeros((len(indices), 1 + len(CAUSES)))  # passes, then each cause; with no prior
 
     @property
     def failure_rates(self) -> np.ndarray:
@@ -39,6 +40,12 @@ class Curriculum:
     def reach(self) -> np.ndarray:
         """The chance that one life gets through each stage and all before it, if stages are independent."""
         return np.cumprod(1 - self.failure_rates)
+
+    @property
+    def cause_rates(self) -> np.ndarray:
+        """[stages, causes] The share of recent attempts that fail in each way. 0 in a stage that none has entered."""
+        tries = self._endings.sum(1, keepdims=True)
+        return self._endings[:, 1:] / np.maximum(tries, 1)
 
     def deal(self, count: int, random: np.random.Generator) -> list[Start]:
         """Stages count the more, the more often a whole game gets to them."""
@@ -54,13 +61,17 @@ class Curriculum:
 
     def absorb(self, outcomes: Iterable[Outcome], reached: Iterable[Start]) -> None:
         """Takes an environment's report."""
-        for first, last, failed in outcomes:
+        for first, last, failed, cause in outcomes:
             last_stage_decided = failed or last == self.course.end
             tried = slice(first // STAGE, last // STAGE + int(last_stage_decided))
             self._tries[tried] = _MEMORY * self._tries[tried] + 1
             self._failures[tried] *= _MEMORY
+            self._endings[tried] *= _MEMORY
+            self._endings[tried.start : tried.stop - int(failed), 0] += 1
             if failed:
                 self._failures[last // STAGE] += 1
+            if cause:
+                self._endings[last // STAGE, 1 + CAUSES.index(cause)] += 1
         for start in reached:
             own = self._own[start.progress // STAGE]
             own[:] = [*own[1 - _KEPT :], start]
@@ -76,9 +87,11 @@ class Curriculum:
 
     def state_dict(self) -> dict[str, Any]:
         own = [[tuple(start) for start in starts] for starts in self._own]
-        return {"own": own, "failures": self._failures.tolist(), "tries": self._tries.tolist()}
+        counts = {"failures": self._failures, "tries": self._tries, "endings": self._endings}
+        return {"own": own} | {name: values.tolist() for name, values in counts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._own = [[Start._make(start) for start in starts] for starts in state["own"]]
         self._failures[:] = state["failures"]
         self._tries[:] = state["tries"]
+        self._endings[:] = state.get("endings", 0)  # older checkpoints lack them

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from atarilab.environments import rooms
+from atarilab.environments.games import Trail
 from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, note, say
 from atarilab.routes import course, scout
@@ -33,6 +35,13 @@ class Finder:
         self.actions = b""
         self.steps: list[course.Step] = []
         """What each of the route's actions leads to."""
+        self.trail: Trail | None = None
+        """In a game with a map: the place that each leads to, and pictures of the rooms."""
+
+    @property
+    def kit(self) -> scout.Kit:
+        """What the search knows of the game."""
+        return self._scout.kit
 
     @property
     def done(self) -> bool:
@@ -130,7 +139,9 @@ class Finder:
 
     def _follow(self, actions: bytes, shorten: bool) -> None:
         self.actions = actions
-        self.steps = course.replay(self._scout, actions)
+        tracker = rooms.Tracker(getattr(self._config, "env", ""), self._game.ale)
+        self.steps = course.replay(self._scout, actions, after_step=lambda: tracker.note(died=False))
+        self.trail = tracker.record()[1]
         self._phase = None
         if shorten and len(self.steps) == len(actions):
             self._phase = Shortener(self._config, self._vector_env.num_actions, actions, self.steps)

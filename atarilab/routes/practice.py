@@ -14,9 +14,13 @@ from atarilab.routes.settings import RouteConfig
 
 STAGE = 8
 """Waypoints in a stage, which is the unit of starts and of failures."""
+CAUSES = ("died", "stalled", "strayed")
+"""Why an attempt fails: it lost a life, or ran out of patience where it had got to, or somewhere else."""
+DIED, STALLED, STRAYED = CAUSES
+LEAP = 24
+"""Pixels in one step, which only a new life moves."""
 _REFUNDED_STEPS = 10  # before a lost life; or a fatal leap towards the goal would pay
 _PROVING_STAGES = 3  # that an attempt must get through before a state on its way counts as safe
-_LEAP = 24  # pixels in one step, which only a new life moves
 
 
 class Start(NamedTuple):
@@ -40,6 +44,8 @@ class Outcome(NamedTuple):
     first: int
     last: int
     failed: bool
+    cause: str = ""
+    """One of `CAUSES`, if it failed."""
 
 
 @dataclasses.dataclass
@@ -159,7 +165,8 @@ class Practice:
         terminated = failed or attempt.progress == self._course.end
         truncated = not terminated and attempt.steps >= config.attempt_steps + wait
         if (terminated or truncated) and not attempt.recovering:
-            self._outcomes.append(Outcome(attempt.first, attempt.progress, failed))
+            cause = self._cause(died) if failed else ""
+            self._outcomes.append(Outcome(attempt.first, attempt.progress, failed, cause))
         if died and not over:
             draw = game.np_random.random()
             if draw < config.recovery:
@@ -167,12 +174,20 @@ class Practice:
         paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points)
         return obs, config.progress_reward * earned + paid, terminated, truncated, {}
 
+    def _cause(self, died: bool) -> str:
+        """Of the failure in this step."""
+        if died:
+            return DIED
+        attempt = self._attempt
+        features = self._scout.see(attempt.points)._replace(column=attempt.bearing[0])
+        return STALLED if self._course.is_near(features, attempt.progress) else STRAYED
+
     def _move(self, features: CellFeatures, action: int, obs: np.ndarray) -> int:
         """Returns the waypoints passed."""
         attempt = self._attempt
         x, y = attempt.position or (features.x, features.y)
         attempt.position = (features.x, features.y)
-        reborn = attempt.recovering and abs(features.x - x) + abs(features.y - y) > _LEAP and not any(attempt.earned)
+        reborn = attempt.recovering and abs(features.x - x) + abs(features.y - y) > LEAP and not any(attempt.earned)
         column, last_x = attempt.bearing
         column, last_x = Bearing(column, None if reborn else last_x).after(features)
         attempt.lost = attempt.lost or reborn
