@@ -64,6 +64,7 @@ def titles(run, patience=0):
             "The updates are too large",
         ),
         (train_dqn, {"bonus": "simhash", "bloom_size": 999, "bonus_scale": 1}, None),
+        (train_dqn, {"lr": 3.0, "total_steps": 1200}, "The hidden units have died"),
         (train_dqn, UNANCHORED, "The Q-values diverge"),
         (train_dqn, {"bonus": "simhash", "bloom_size": 999, "bonus_scale": 1e-3}, "The bonus has vanished"),
     ],

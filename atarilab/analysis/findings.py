@@ -24,6 +24,7 @@ SERIES = (
     "policy/action_entropy",
     "policy/entropy",
     "policy/kl",
+    "q/dead_units",
     "q/mean",
     "route/points",
 )
@@ -244,12 +245,27 @@ def _values_diverge(case: Case) -> Finding | None:
     return Finding("The Q-values diverge", evidence, "Lower --lr, raise --target-steps, or use --double.")
 
 
+def _units_died(case: Case) -> Finding | None:
+    share = case.run.recent("q/dead_units")
+    if not (case.stalled and share > 0.97):
+        return None
+    config = case.run.config
+    advice = "Lower --sigma0." if config.get("noisy") else "Lower --lr."
+    if config.get("dueling") and not config.get("shared_hidden"):
+        advice += " Or use --shared-hidden, whose units the value stream keeps alive."
+    evidence = (
+        f"q/dead_units is {share:.0%}, and the score is not rising. The network ranks the actions alike in every state."
+    )
+    return Finding("The hidden units have died", evidence, advice)
+
+
 _CHECKS: tuple[Callable[[Case], Finding | None], ...] = (
     _logs_incomplete,
     _score_fell,
     _no_route,
     _route_is_blocked,
     _values_diverge,
+    _units_died,
     _entropy_collapsed,
     _updates_too_large,
     _bonus_vanished,
