@@ -26,7 +26,9 @@ from atarilab.analysis import curves, records
 from atarilab.compat import names
 from atarilab.config import presets
 from atarilab.environments.vector import Spaces
+from atarilab.errors import UsageError
 from atarilab.runs import command_line
+from atarilab.sweeps import plan
 from support import CPU, ROOT, assert_same_run, episodes, latest, points, same
 
 ARCHIVE = zipfile.ZipFile(ROOT / "tests" / "data" / "release-0.1.0.zip")
@@ -196,8 +198,24 @@ def test_the_first_command_continues_a_run_whose_preset_has_changed(name, preset
     released_keys = presets.read_toml(run / "config.toml").keys()
     then = parse(as_released)
     (run / "config.toml").write_text(tomli_w.dumps({key: then.values()[key] for key in released_keys}))
-    assert parse(f"{preset} --run-dir run") == then
-    today = parse(f"{preset} --run-dir new")
-    assert today != then
-    (run / "config.toml").write_text(tomli_w.dumps(today.values()))
-    assert parse(f"{preset} --run-dir run") == today
+    Path("mine.toml").write_text(f'extends = "{preset}"')
+    for spelling in (preset, script.PRESETS / f"{preset}.toml", "mine.toml"):
+        assert parse(f"{spelling} --run-dir run") == then
+    Path("sweep.toml").write_text(f'trainer = "{name}"\nconfig = "{preset}"')
+    assert script.Config.from_values(plan.read(Path("sweep.toml"), Path())[0].settings) == then
+    assert parse(f"{preset} --run-dir new") != then
+    (run / "config.toml").write_text(tomli_w.dumps(then.values()))  # as a run of today's has it
+    with pytest.raises(UsageError, match="holds a run with other settings"):
+        parse(f"{preset} --run-dir run")
+
+
+@pytest.mark.parametrize("name", ["rnd", "dqn", "a3c", "route"])
+def test_a_released_script_takes_every_preset(name):
+    script = launcher.import_file(unpack(f"scripts/train_{name}.py", f"mine/train_{name}.py"))
+    folder = launcher.load(f"train-{name}").PRESETS
+    configs = {
+        preset.stem: command_line.parse_trainer(script.Config, name, folder, ["--config", preset.stem], "")[0]
+        for preset in folder.glob("*.toml")
+    }
+    assert configs["smoke"].total_steps < script.Config.total_steps
+    assert configs.get("der") == configs.get("der-n10")

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import evaluate
+import models
 import train_rnd
 from atarilab.analysis import compare
 from atarilab.learning import encoders
@@ -75,9 +76,10 @@ def test_a_hook_on_the_first_convolution_fires(encoder, frames):
     assert shapes == [(1, 32, 20, 20)]
 
 
-def test_a_gradient_has_a_gradient(encoder, frames):
-    weight = encoder.convs[0].weight
-    (gradient,) = torch.autograd.grad(encoder(frames).square().sum(), weight, create_graph=True)
+def test_a_gradient_has_a_gradient(frames):
+    network = models.QNetwork((4, 84, 84), 3, "nature", 512, False, 0.0, {"kind": "q"})
+    weight = network.encoder.convs[0].weight
+    (gradient,) = torch.autograd.grad(network(frames).q.square().sum(), weight, create_graph=True)
     gradient.square().sum().backward()
     assert weight.grad.abs().sum() > 0
 

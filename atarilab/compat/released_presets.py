@@ -1,7 +1,11 @@
-"""Presets that have changed since release 0.1.0. A run that one of them began goes on under its first command."""
+"""Presets that have changed since release 0.1.0. Its runs, and copies of its scripts, get the former values."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from atarilab.config import presets
 
 FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
     ("rnd", "ppo"): {"frame_size": 42},
@@ -17,10 +21,29 @@ FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
         "epsilon_steps": 2000,
     },
 }
-"""By algorithm and preset."""
+"""By folder and preset."""
 
 
-def kept_by_run(algorithm: str, preset: str, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The preset's former values that a run's `saved` settings have, or are too old to name."""
-    former = FORMER_VALUES.get((algorithm, preset), {})
-    return {name: value for name, value in former.items() if saved and saved.get(name, value) == value}
+def _kept_by_run(former: Mapping[str, Any], run_dir: Path | None) -> dict[str, Any]:
+    """A flag may have replaced some of them. Only that release's runs are unpadded without being asked."""
+    if run_dir is None or not (run_dir / "config.toml").is_file():
+        return {}
+    saved = presets.read_toml(run_dir / "config.toml")
+    if not saved or saved.get("pad_frames", "off") != "off":
+        return {}
+    return {name: value for name, value in former.items() if saved.get(name, value) == value}
+
+
+def adapter(config_class: Any, run_dir: Path | None) -> Callable[[Path, dict[str, Any]], dict[str, Any]]:
+    """For `presets.read_preset`: a preset's values as that script, and any run in `run_dir`, knew them."""
+
+    def adapt(preset: Path, values: dict[str, Any]) -> dict[str, Any]:
+        former = FORMER_VALUES.get((preset.parent.name, preset.stem))
+        if not former:
+            return values
+        newer = former.keys() - {field.name for field in dataclasses.fields(config_class)}
+        if newer:
+            return {name: value for name, value in (values | former).items() if name not in newer}
+        return values | _kept_by_run(former, run_dir)
+
+    return adapt

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +31,20 @@ def read_preset(
     _seen: tuple[Path, ...] = (),
     *,
     chosen: Mapping[str, Any] | None = None,
+    adapt: Callable[[Path, dict[str, Any]], dict[str, Any]] = lambda _path, values: values,
 ) -> dict[str, Any]:
     """The settings that `--config name` means. A file's `extends` names a preset, or a file beside it, to build on.
 
     `cls` checks them. If the run's `chosen` settings replace a file's bonus, that bonus's own settings are left out.
+    `adapt` may change the values of each file that is in `presets`.
     """
     path = find_preset(name, presets)
     if path.resolve() in _seen:
         raise UsageError(f"{path} extends itself. Remove one `extends`.")
     values = read_toml(path)
     base = values.pop("extends", None)
+    if path.resolve().parent == presets.resolve():
+        values = adapt(path.resolve(), values)
     if cls and chosen:
         left_behind = cls.left_behind(read_preset(name, presets), chosen)
         values = {key: value for key, value in values.items() if key not in left_behind}
@@ -54,7 +58,7 @@ def read_preset(
         return values
     beside = path.parent / str(base)
     base_name = str(beside if beside.is_file() else base)
-    return read_preset(base_name, presets, cls, (*_seen, path.resolve()), chosen=chosen) | values
+    return read_preset(base_name, presets, cls, (*_seen, path.resolve()), chosen=chosen, adapt=adapt) | values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

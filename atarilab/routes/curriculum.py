@@ -1,5 +1,6 @@
 """Where along the route attempts begin: a little before the stages at which the policy fails."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class Curriculum:
 
     def absorb(self, outcomes: Iterable[Outcome], reached: Iterable[Start]) -> None:
         """Takes an environment's report."""
-        for first, last, failed, cause in outcomes:
+        for first, last, failed, cause in itertools.starmap(Outcome, outcomes):
             last_stage_decided = failed or last == self.course.end
             tried = slice(first // STAGE, last // STAGE + int(last_stage_decided))
             self._tries[tried] = _MEMORY * self._tries[tried] + 1

@@ -135,10 +135,8 @@ def parse_trainer(
     for name in cls.left_behind(values, choices):
         del values[name]
     if chosen.config is not None:
-        values |= presets.read_preset(chosen.config, presets_folder, cls, chosen=choices)
-        if run_dir and folder.holds_run(run_dir):
-            saved = presets.read_toml(run_dir / "config.toml")
-            values |= released_presets.kept_by_run(algorithm, chosen.config, saved)
+        adapt = released_presets.adapter(cls, run_dir)
+        values |= presets.read_preset(chosen.config, presets_folder, cls, chosen=choices, adapt=adapt)
     names = ", ".join(sorted(path.stem for path in presets_folder.glob("*.toml")))
     help_text = (description or "").strip() + _RUN_FLAGS_HELP.format(presets=names or "none")
     config = flags.parse(cls.draft(values), rest, help_text)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from atarilab.compat import released_presets
 from atarilab.config import presets
 from atarilab.environments import game_sets, games
 from atarilab.errors import UsageError, suggest
@@ -59,7 +60,7 @@ def _name(point: dict[str, Any]) -> str:
     return clean if clean == exact else f"{clean}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
 
 
-def _settings(command: str, chosen: dict[str, Any], path: Path) -> dict[str, Any]:
+def _settings(command: str, chosen: dict[str, Any], path: Path, run_dir: Path) -> dict[str, Any]:
     """`chosen` on top of its `config`. A typing mistake is refused here, or it would fail once for every run."""
     config_class = trainers.config_class(command)
     settings = dict(chosen)
@@ -68,7 +69,8 @@ def _settings(command: str, chosen: dict[str, Any], path: Path) -> dict[str, Any
         beside = path.parent / preset
         if beside.is_file():
             preset = str(beside)
-        below = presets.read_preset(preset, trainers.presets_folder(command))
+        adapt = released_presets.adapter(config_class, run_dir)
+        below = presets.read_preset(preset, trainers.presets_folder(command), adapt=adapt)
         settings = below | settings
         for key in bonuses.of_others(config_class, settings, [below.get("bonus")]) - chosen.keys():
             del settings[key]
@@ -104,5 +106,5 @@ def jobs_of(
             del chosen[key]
             point.pop(key, None)  # so the points that differ in it alone are one run
         name = _name({**point, **labels})
-        jobs[name] = Job(name, command, _settings(command, chosen, path), out=out.resolve(), cwd=Path.cwd())
+        jobs[name] = Job(name, command, _settings(command, chosen, path, out / name), out=out.resolve(), cwd=Path.cwd())
     return list(jobs.values())
