@@ -25,7 +25,7 @@ _DEATH = (255, 60, 60)
 _PASSED = (90, 200, 255)
 _TEXT = (236, 238, 242)
 _ALWAYS_RED = 0.5  # a stage's failure rate
-_NUMBERED = 0.2  # the same
+_NUMBERED = 0.1  # the same
 
 
 def pixel(place: int) -> tuple[int, int]:
