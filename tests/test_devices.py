@@ -189,3 +189,13 @@ def test_the_wait_for_a_core_is_read_from_every_thread(monkeypatch):
     share = measure.share()
     monkeypatch.undo()
     assert share == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flag", "has_kernels", "said"), [("--bf16", False, 1), ("--bf16", True, 0), ("--no-bf16", False, 0)]
+)
+def test_bf16_on_a_cpu_without_its_kernels_gets_a_note(flag, has_kernels, said, monkeypatch, capsys):
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: has_kernels)
+    flags = "--env CartPole-v1 --total-steps 4 --replay-size 100 --hidden 8 --eval-steps 0 --device cpu --threads 1"
+    train_dqn.main([*flags.split(), flag])
+    assert capsys.readouterr().out.count("no fast bfloat16 kernels") == said

@@ -22,6 +22,11 @@ def require_no_float64(network: nn.Module, device: torch.device) -> None:
             raise UsageError(f"{type(module).__name__} needs float64, which {device.type} lacks. Use --device cpu.")
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether oneDNN has bfloat16 kernels for this processor."""
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def bfloat16(device: torch.device, on: bool) -> contextlib.AbstractContextManager[object]:
     """If `on`, convolutions and dense layers inside this block compute in bfloat16."""
     return torch.autocast(device.type, torch.bfloat16) if on else contextlib.nullcontext()

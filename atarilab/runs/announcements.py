@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from atarilab.errors import say
 from atarilab.kernels import convolutions, dense, switch
-from atarilab.learning import graphs
+from atarilab.learning import graphs, precision
 from atarilab.learning.encoders import ImageEncoder
 from atarilab.learning.rollout import Rollout
 from atarilab.logs import progress
@@ -37,6 +37,13 @@ def _image_encoders(network: nn.Module) -> list[ImageEncoder]:
 
 def _uses_graphs(networks: Mapping[str, nn.Module], cuda_graph: bool) -> bool:
     return cuda_graph and any(graphs.applies(weight.device) for net in networks.values() for weight in net.parameters())
+
+
+def note_slow_bfloat16(networks: Mapping[str, nn.Module]) -> None:
+    """For a run with --bf16."""
+    on_cpu = all(weight.is_cpu for network in networks.values() for weight in network.parameters())
+    if on_cpu and not precision.cpu_has_bfloat16():
+        _note("this CPU has no fast bfloat16 kernels, so --bf16 makes the run several times slower. Drop it.")
 
 
 def note_graphs_in_own_code(networks: Mapping[str, nn.Module], cuda_graph: bool) -> None:

@@ -212,6 +212,8 @@ class Run:
         say("\n".join(f"{title:<12}{text}" for title, text in lines.items() if text))
         if not self._saver.script.stock:
             announcements.note_graphs_in_own_code(self._networks, getattr(self.config, "cuda_graph", False))
+        if getattr(self.config, "bf16", False):
+            announcements.note_slow_bfloat16(self._networks)
         announcements.note_unread_pixels(self._networks, can_pad=hasattr(self.config, "pad_frames"))
 
     def phase(self, label: str, total: int, left: int) -> Iterator[int]:
