@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from atarilab.sweeps import job
 from atarilab.system import machine
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,8 +46,7 @@ def _tree_memory(root: psutil.Process) -> int:
 
 def _run(arguments: Sequence[str], speed: Callable[[Path], tuple[float, list[float]]]) -> Measurement:
     with tempfile.TemporaryDirectory() as name, (Path(name) / "output").open("w") as output:
-        places = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(places)}
+        environment = os.environ | {"PYTHONPATH": job.python_path()}
         process = psutil.Popen(
             [sys.executable, *arguments], cwd=name, env=environment, stdout=output, stderr=subprocess.STDOUT
         )

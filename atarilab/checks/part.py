@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import atarilab
 from atarilab import launcher
 from atarilab.checks.outcomes import Outcome
+from atarilab.sweeps import job
 
 PARTS = (
     *(f"agreement-{trainer}" for trainer in ("rnd", "dqn", "a3c")),
@@ -47,8 +47,7 @@ def serve() -> None:
 
 def run(part: str, device_name: str, seconds: float) -> list[Outcome]:
     """All that the part finds. If its process fails, that is one more outcome."""
-    places = [str(Path(atarilab.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(places)}
+    environment = os.environ | {"PYTHONPATH": job.python_path()}
     with tempfile.TemporaryDirectory() as folder:
         found = Path(folder, "outcomes")
         found.touch()
