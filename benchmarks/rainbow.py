@@ -9,7 +9,7 @@ def main(steps: int = dqn.STEPS, flags: tuple[str, ...] = ("",)) -> None:
     """Both play one game of Breakout with the paper's network, and make an update of batch 32 every 4 steps.
 
     Args:
-        steps: Timed steps.
+        steps: Timed steps. On a GPU, use 4000 or more.
         flags: More flags for train_dqn.py, with a run for each string: --flags " " " --bf16".
     """
     measure.print_machine()
