@@ -48,7 +48,6 @@ from atarilab.system import signals
 
 PRESETS = launcher.scripts_folder() / "configs" / "route"
 _IMITATION_BATCH = 32
-_NOOP = 0
 _NO_WAY = 0.25  # waypoints in a step
 _PAUSE_WEIGHT = 0.2  # of their loss. Much more, and the policy learns to wait for ever
 _SMOOTHING = 0.1
@@ -316,7 +315,7 @@ def collect(agent: Agent, vector_env: VectorEnv) -> None:
         output = agent.forward(rollout.obs.all[t])
         actions = output.distribution.sample(uniform[None])
         agent.forced[t] = upload(np.array(vector_env.call("must_wait")), agent.device)
-        actions = actions.masked_fill(agent.forced[t], _NOOP)
+        actions = actions.masked_fill(agent.forced[t], paths.NOOP)
         rollout.values[t] = output.values[0]
         rollout.actions[t] = actions[0]
         rollout.log_probs[t] = output.distribution.log_prob(actions)[0]
@@ -392,7 +391,7 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
         rows = rows[gains[rows] > 0]
         if len(rows):
             distribution: Any = agent.forward(rollout.obs.take(rows)).distribution
-            loss = -(gains[rows] * distribution.log_probs[0, :, _NOOP]).sum() / minibatch.numel()
+            loss = -(gains[rows] * distribution.log_probs[0, :, paths.NOOP]).sum() / minibatch.numel()
             yield ppo.AuxiliaryLoss("loss/pauses", loss, weight=_PAUSE_WEIGHT)
 
     optimisers.set_lr(agent.optimiser, left * config.lr)
@@ -436,7 +435,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         seeds = env_seeds(config.seed, config.num_envs)
         vector_env.reset(seeds)
         game.reset(seed=seeds[0])
-        finder = Finder(config, game, vector_env, planning)
+        finder = Finder(config, game, vector_env, planning, needs_player=config.encoder == tiles.NAME)
         student = Student(agent, finder, vector_env, planning)
         parts: dict[str, Any] = {"policy": agent.policy, "optimiser": agent.optimiser, "finder": finder}
         parts |= {"student": student, "pool": vector_env, "random": random}

@@ -26,6 +26,7 @@ SERIES = (
     "policy/kl",
     "q/dead_units",
     "q/mean",
+    "route/level",
     "route/points",
 )
 """The metrics that the checks read."""
@@ -196,7 +197,7 @@ def _no_new_room(case: Case) -> Finding | None:
 
 
 def _no_route(case: Case) -> Finding | None:
-    if case.run.recent("route/points") != 0:
+    if case.run.recent("route/points") != 0 or case.run.recent("route/level"):
         return None
     evidence = f"Its route leads to no points, after {format_count(case.run.config['search_steps'])} steps of search."
     return Finding("The search found nothing", evidence, "Start again with more --search-steps, or more --trip-steps.")
@@ -211,8 +212,8 @@ def _route_is_blocked(case: Case) -> Finding | None:
         return None
     room = "" if stage.room is None else f"in room {stage.room}, "
     evidence = (
-        f"{stage.games_ended} of the last {route_map.games} games got no further. It lies {room}after {stage.points:,} "
-        f"points. Of the attempts that enter it, {stage.died:.0%} die, {stage.stalled:.0%} stall and "
+        f"{stage.games_ended} of the last {route_map.games} games got no further. It lies {room}after {stage.standing}"
+        f". Of the attempts that enter it, {stage.died:.0%} die, {stage.stalled:.0%} stall and "
         f"{stage.strayed:.0%} stray."
     )
     if stage.twin is not None:

@@ -116,9 +116,8 @@ def _route(route_map: RouteMap | None) -> list[str]:
         rates = [f"{rate:.0%}" for rate in (stage.died, stage.stalled, stage.strayed)]
         room = "" if stage.room is None else stage.room
         twin = "" if stage.twin is None else f"stage {stage.twin}"
-        rows.append(
-            [number, room, f"{stage.points:,}", *rates, stage.games_ended, twin, route_map.what_tells_apart(stage)]
-        )
+        points = f"{stage.points:,}" + (f" of level {stage.level}" if stage.level > 1 else "")
+        rows.append([number, room, points, *rates, stage.games_ended, twin, route_map.what_tells_apart(stage)])
     return [*parts, _table("Each stage", header, rows)]
 
 

@@ -33,6 +33,7 @@ _DIAGNOSTICS = {
     "Rooms": (("rooms/total", "rooms/mean"), False),
     "Places seen": (("visits/states", "visits/state_actions"), False),
     "Points found, with restores": (("search/points", "route/points"), False),
+    "Level found, with restores": (("search/level", "route/level"), False),
     "Scenes and rooms found": (("search/scenes", "search/rooms"), False),
     "Practice of the route": (("practice/reach", "practice/failure_rate", "eval/route_share"), False),
     "Gradient norm": (("optimiser/grad_norm",), True),

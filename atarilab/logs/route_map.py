@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from atarilab.environments.games import Trail
 from atarilab.errors import note
+from atarilab.routes import cell_features
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.practice import STAGE
 from atarilab.storage import files
@@ -21,7 +22,7 @@ class Stage(NamedTuple):
     """A few waypoints of the route."""
 
     points: int
-    """Gained before it."""
+    """Gained before it, in its level."""
     room: int | None
     died: float
     """The share of recent attempts that entered it and lost a life in it."""
@@ -33,6 +34,12 @@ class Stage(NamedTuple):
     """The stage in which the policy sees much the same, but has to go another way."""
     places: list[int]
     """Of its steps, in a game with a map."""
+    level: int = 1
+
+    @property
+    def standing(self) -> str:
+        """Its points in words, with the level if that is not the first."""
+        return cell_features.in_words((self.level - 1) * cell_features.LEVEL + self.points)
 
     @property
     def failure_rate(self) -> float:
@@ -64,7 +71,7 @@ class RouteMap:
             first = course.waypoints[number * STAGE]
             indices = course.indices[number * STAGE : (number + 1) * STAGE + 1]
             stage = Stage(
-                points=first.points,
+                points=first.points % cell_features.LEVEL,
                 room=first.room,
                 died=died,
                 stalled=stalled,
@@ -72,6 +79,7 @@ class RouteMap:
                 games_ended=ended[number],
                 twin=max(twin_stages[number], key=twin_stages[number].count, default=None),
                 places=list(places[indices[0] : indices[-1] + 1]),
+                level=first.level + 1,
             )
             stages.append(stage)
         return cls(stages, len(reached), dict(trail.pictures) if trail else {})
@@ -89,7 +97,7 @@ class RouteMap:
         """From its twin, in words. Empty if it has none."""
         if stage.twin is None:
             return ""
-        if self.stages[stage.twin].points == stage.points:
+        if self.stages[stage.twin].standing == stage.standing:
             return "only motion"
         return "only motion, the score and what has been collected"
 

@@ -9,13 +9,13 @@ from torch import nn
 
 from atarilab.playing import players
 from atarilab.routes import paths, tiles
+from atarilab.routes.cell_features import moved
 from atarilab.routes.course import LEAP
 from atarilab.routes.tile_encoder import TileEncoder
 
 _SHARPNESS = 2.0
 _LINGERING = 100  # steps of a game at one place, which is longer than a timed obstacle makes it wait
 _SOFTENING = 0.02
-_NOOP = 0
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class _Memory:
         self.pause_left = max(self.pause_left - 1, 0)
         before = self.position
         self.position = position or before
-        if position and before and abs(position[0] - before[0]) + abs(position[1] - before[1]) > LEAP:
+        if position and before and moved(before, position) > LEAP:
             if place in self.arrivals:
                 self.pause_left = int(random.integers(paths.LONGEST_PAUSE))
             self.arrivals.add(place)
@@ -67,6 +67,6 @@ class TilePlayer(players.PolicyPlayer):
             lingered = max(memory.steps_at[place] - _LINGERING, 0)
             weights[game] **= _SHARPNESS / (1 + (_SOFTENING * lingered) ** 2)
             if memory.pause_left:
-                weights[game] = np.arange(weights.shape[1]) == _NOOP
+                weights[game] = np.arange(weights.shape[1]) == paths.NOOP
         probs = weights / weights.sum(1, keepdims=True)
         return decision._replace(actions=random.multinomial(1, probs).argmax(1), preferences=probs)

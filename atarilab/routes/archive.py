@@ -1,14 +1,13 @@
 """An archive of cells, each with the shortest known way to it (after Go-Explore: Ecoffet et al., 2021)."""
 
 import collections
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from atarilab.routes import course, paths
-from atarilab.routes.cell_features import ACROSS, Bearing, Scenes
+from atarilab.routes import cell_features, course, paths
+from atarilab.routes.cell_features import ACROSS, LEVEL, Bearing, Scenes
 from atarilab.routes.scout import Find, Plan, Trajectory
 from atarilab.routes.settings import RouteConfig
 
@@ -18,17 +17,33 @@ _LONG_SHARE = 1 / 16  # or a game that freezes for a tune could never be got pas
 _PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
+_OUTDONE = 0.002  # the weight of such an area, beside 1
 _AFTER_CELL = 0.85  # what a new cell leaves of its area's idleness
 _AFTER_PLACE = 0.5  # the same, for one where the player has never been
 
 
-_Key = tuple[int, int, int]  # of an area: points, scene and column
+_Key = tuple[int, int, int, int]  # of an area: points, scene, column and items
+_START = (0, _NO_SCENE, 0, 0)
 _Pick = tuple[_Key, tuple[int, ...], int | None]  # a cell's area and spot, and the end that it was picked for
 
 
 def _place(key: _Key, spot: tuple[int, ...]) -> tuple[int, ...]:
     """Where a cell is, whatever its points and inventory."""
-    return *key[1:], *spot[2:]
+    return *key[1:3], *spot[2:]
+
+
+def _ranks(keys: Sequence[_Key]) -> np.ndarray:
+    """For each area, how many higher numbers of points are known with all of its items.
+
+    A door pays points and takes a key. So the way that kept its key stays in front too, for a door that leads further.
+    """
+    points, _, _, items = np.array(keys).T
+    ranks = np.zeros(len(keys), int)
+    for held in np.unique(items):
+        rivals = np.unique(points[items & held == held])
+        these = items == held
+        ranks[these] = len(rivals) - np.searchsorted(rivals, points[these], side="right")
+    return ranks
 
 
 class _Cell:
@@ -55,7 +70,7 @@ class _Origin(NamedTuple):
 
 
 class _Area:
-    """The cells of one scene, in one column of screens, at one number of points."""
+    """The cells of one scene, in one column of screens, at one number of points, with one inventory."""
 
     def __init__(self) -> None:
         self.cells: dict[tuple[int, ...], _Cell] = {}
@@ -85,7 +100,7 @@ class Archive:
         self._scenes = Scenes()
         self._paths = paths.Paths()
         self._areas: dict[_Key, _Area] = collections.defaultdict(_Area)
-        self._areas[0, _NO_SCENE, 0].cells[0, 0, 0, 0] = _Cell(0, paths.ROOT, start, None)
+        self._areas[_START].cells[0, 0, 0, 0] = _Cell(0, paths.ROOT, start, None)
         self._places: collections.Counter[tuple[int, ...]] = collections.Counter()  # visits
         self._rooms: set[int] = set()
         self._origins: list[_Origin] = []
@@ -95,19 +110,18 @@ class Archive:
 
     def add_route(self, actions: bytes, steps: Sequence[course.Step]) -> None:
         """Takes the states of a route that begins at the start, so that the search goes on from all along it."""
-        bearings = itertools.accumulate((step.features for step in steps), Bearing.after, initial=Bearing())
-        next(bearings)
+        bearings = cell_features.bearings(step.features for step in steps)
         finds = [
             Find(number, step.features, step.state, bearing, step.lives_lost)
             for number, (step, bearing) in enumerate(zip(steps, bearings, strict=True), 1)
         ]
-        self._origins = [_Origin(0, paths.ROOT, (0, _NO_SCENE, 0), (0, 0, 0, 0), None, 0)]
+        self._origins = [_Origin(0, paths.ROOT, _START, (0, 0, 0, 0), None, 0)]
         self.absorb([Plan(b"", 0, actions)], [Trajectory(0, finds)])
 
     @property
     def points(self) -> int:
         """The most that any cell has."""
-        return max(points for points, _, _ in self._areas)
+        return max(key[0] for key in self._areas)
 
     def plan(self, count: int, random: np.random.Generator) -> list[Plan]:
         """Random actions from `count` cells. Up to half of them are at obstacles."""
@@ -131,9 +145,10 @@ class Archive:
         keys = list(areas)
         ends = np.array([area.ends for area in areas.values()])
         gaps = abs(ends - [ends.min(), ends.max()])
-        ranks = np.unique([-points for points, _, _ in keys], return_inverse=True)[1][:, None]
+        ranks = _ranks(keys)[:, None]
         stuck = np.array([area.stuck for area in areas.values()])
         weights = (gaps * (gaps * self.grain > _SIDE) / ((1 + ranks) * (16 + stuck) ** 2)).ravel()
+        weights *= self._worth(keys).repeat(2)
         if not weights.any():
             return []
         picks = []
@@ -149,14 +164,14 @@ class Archive:
         keys = list(self._areas)
         picks: list[_Pick] = []
         table = np.array(keys)
-        points, scenes, _ = table.T
         idle = np.array([area.idle for area in self._areas.values()])
         sizes = np.array([len(area.cells) for area in self._areas.values()])
-        ranks = np.unique(-points, return_inverse=True)[1]
-        screens = np.unique(table[:, 1:], axis=0, return_inverse=True)[1].ravel()
+        ranks = _ranks(keys)
+        screens = np.unique(table[:, 1:3], axis=0, return_inverse=True)[1].ravel()
         idle_on_screen = np.bincount(screens, idle)[screens]
         weights = sizes / ((1 + ranks) ** 1.5 * (16 + idle) ** 2 * (64 + idle_on_screen))
-        weights[scenes == _NO_SCENE] = len(keys) == 1
+        weights *= self._worth(keys)
+        weights[table[:, 1] == _NO_SCENE] = len(keys) == 1
         for key, times in zip(keys, random.multinomial(count, weights / weights.sum()).tolist(), strict=True):
             if times:
                 cells = self._areas[key].cells
@@ -166,6 +181,21 @@ class Archive:
                 chosen = random.choice(len(spots), times, p=rarity / rarity.sum())
                 picks += [(key, spots[index], None) for index in chosen]
         return picks
+
+    def _worth(self, keys: Sequence[_Key]) -> np.ndarray:
+        """Little for an area that is outdone: another of its scene is as wide, with its items and points and more.
+
+        So is all of an earlier level.
+        Only RAM can show that. The screen's cells do not know what their points have cost.
+        """
+        if self._config.cells != "ram":
+            return np.ones(len(keys))
+        table = np.array([(*key, *(self._areas[key].ends or (0, 0))) for key in keys])
+        points, scenes, _, items, left, right = table.T[:, :, None]
+        as_good = (scenes.T == scenes) & (points.T >= points) & (items.T & items == items)
+        outdone = as_good & ~as_good.T & (left.T <= left) & (right.T >= right)
+        left_behind = points[:, 0] // LEVEL < self.points // LEVEL
+        return np.where(outdone.any(1) | left_behind, _OUTDONE, 1.0)
 
     def _actions(self, random: np.random.Generator) -> bytes:
         pause_draw = random.random()
@@ -191,7 +221,7 @@ class Archive:
                 spot = features.spot(self.grain)
                 walked = (abs(spot[2] - before[2]) + abs(spot[3] - before[3])) * self.grain <= ACROSS
                 scene = self._scenes.number(features.scene, scene if walked and scene != _NO_SCENE else None)
-                key = (features.points, scene, column)
+                key = (features.points, scene, column, features.items)
                 area = self._areas[key]
                 place = _place(key, spot)
                 cell = area.cells.get(spot)
@@ -221,11 +251,8 @@ class Archive:
     def metrics(self) -> dict[str, float]:
         """For the logs."""
         cells = sum(len(area.cells) for area in self._areas.values())
-        metrics: dict[str, float] = {
-            "search/points": self.points,
-            "search/cells": cells,
-            "search/scenes": len(self._scenes),
-        }
+        metrics = cell_features.as_metrics("search", self.points)
+        metrics |= {"search/cells": cells, "search/scenes": len(self._scenes)}
         if self._rooms:
             metrics["search/rooms"] = len(self._rooms)
         return metrics
@@ -250,8 +277,9 @@ class Archive:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._areas.clear()
-        for key, (idle, ends, stuck), cells in state["areas"]:
-            area = self._areas[key]
+        for (points, scene, column, *_), (idle, ends, stuck), cells in state["areas"]:
+            _, items, *_ = cells[0][0]  # older keys lack them
+            area = self._areas[points, scene, column, items]
             area.idle = idle
             area.ends = list(ends)
             area.stuck = list(stuck)

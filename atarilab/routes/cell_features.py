@@ -1,7 +1,8 @@
 """What the search and the practice know of a state, from the screen or from RAM. The policy is never told."""
 
+import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ SIMILAR = 0.2
 """The most that a room differs from itself, as its lava flows or its walls flash."""
 ACROSS = 64
 """Pixels. A player that moves further in one step has not walked there."""
+LEVEL = 10**9
+"""What each finished level counts as, in place of its points. So a bonus that varies with timing is forgotten."""
 _EDGE_TO_EDGE = 112  # pixels. The spare lives, which can be taken for the player, are nearer than this to either edge
 _COLUMNS = 32  # or a screen that wraps around would be new for ever
 _MOST_PICTURES = 1024  # a scrolling game has no end of them
@@ -28,7 +31,7 @@ class CellFeatures(NamedTuple):
     """One state."""
 
     points: int
-    """Gained so far. Lost points are not taken off."""
+    """Gained so far. Lost points are not taken off. If RAM is read, each finished level counts as `LEVEL`."""
     items: int
     """The inventory, if RAM is read."""
     scene: bytes
@@ -44,6 +47,11 @@ class CellFeatures(NamedTuple):
     def has_position(self) -> bool:
         """False where a digest stands in for it."""
         return self.x < _FAR
+
+    @property
+    def level(self) -> int:
+        """Counted from 0. Only RAM tells it."""
+        return self.points // LEVEL
 
     def spot(self, grain: int) -> tuple[int, int, int, int]:
         """All but the scene, with the position to within `grain` pixels."""
@@ -71,9 +79,32 @@ class Bearing(NamedTuple):
         return Bearing(column % _COLUMNS, features.x)
 
 
+def bearings(route: Iterable[CellFeatures]) -> list[Bearing]:
+    """After each state of a route that begins at the game's start."""
+    return list(itertools.accumulate(route, Bearing.after, initial=Bearing()))[1:]
+
+
+def moved(before: tuple[int, int], after: tuple[int, int]) -> int:
+    """The pixels between two positions, across and then down."""
+    return abs(after[0] - before[0]) + abs(after[1] - before[1])
+
+
+def in_words(points: int) -> str:
+    """The points of a `CellFeatures`."""
+    level, points = divmod(points, LEVEL)
+    return f"{points:,} points" + (f" of level {level + 1}" if level else "")
+
+
+def as_metrics(section: str, points: int) -> dict[str, float]:
+    """The points of a `CellFeatures`. The level is left out until one has been finished."""
+    level, points = divmod(points, LEVEL)
+    return {f"{section}/points": points} | ({f"{section}/level": level + 1} if level else {})
+
+
 def see_ram(game: Any, points: int) -> CellFeatures:
     """For Montezuma's Revenge."""
     level, room, x, y, inventory = rooms.whereabouts(game.ale)
+    points = max(points, level * LEVEL)
     return CellFeatures(points, items=inventory, scene=bytes([level, room]), x=x, y=y, room=room)
 
 

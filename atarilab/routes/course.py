@@ -1,5 +1,6 @@
 """A route as a line of waypoints, and how far along it a state is."""
 
+import bisect
 import collections
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from atarilab.routes import cell_features
-from atarilab.routes.cell_features import Bearing, CellFeatures
+from atarilab.routes.cell_features import CellFeatures
 from atarilab.routes.scout import Plan, Scout
 
 GRAIN = 4
@@ -58,8 +59,9 @@ def _is_similar(one: CellFeatures, other: CellFeatures) -> bool:
 
 def _motion(before: tuple[int, int], after: CellFeatures) -> tuple[int, int, int, int]:
     """The position and the velocity."""
-    dx, dy = after.x - before[0], after.y - before[1]
-    return (after.x, after.y, dx, dy) if abs(dx) + abs(dy) <= LEAP else (after.x, after.y, 0, 0)
+    if cell_features.moved(before, (after.x, after.y)) > LEAP:
+        return after.x, after.y, 0, 0
+    return after.x, after.y, after.x - before[0], after.y - before[1]
 
 
 def _last_visits(route: Sequence[CellFeatures], marks: Sequence[Sequence[int]]) -> list[int]:
@@ -89,6 +91,8 @@ class Course:
 
     With `by_heading`, a loop has to pass its spot the same way twice. Otherwise some are cut that the game demands,
     as where one jump passes the rope that a later one catches.
+
+    The scene in which a level ends is its finale, and has one waypoint. A bonus there may be taken in any way.
     """
 
     def __init__(self, route: Sequence[CellFeatures], lives_lost: Sequence[int] = (), by_heading: bool = False) -> None:
@@ -100,8 +104,15 @@ class Course:
         """Each waypoint's place in the route."""
         while self.indices[-1] < len(route) - 1:
             self.indices.append(last_visits[self.indices[-1] + 1])
+        finales = {one.scene for one, other in itertools.pairwise(route) if other.level > one.level}
+        for scene in finales:
+            inside = [index for index in self.indices if route[index].scene == scene]
+            self.indices = [index for index in self.indices if index not in inside[1:]]
         self.waypoints = [route[index] for index in self.indices]
-        bearings = list(itertools.accumulate(route, Bearing.after, initial=Bearing()))[1:]
+        self.finales = {one.scene: number for number, one in enumerate(self.waypoints) if one.scene in finales}
+        """The waypoint of each, by its scene."""
+        self._levels = [waypoint.level for waypoint in self.waypoints]
+        bearings = cell_features.bearings(route)
         self.bearings = [bearings[index] for index in self.indices]
         self.end = len(self.waypoints) - 1
         self.waits = [*(np.diff([0, *self.indices[1:]]) - 1).tolist(), 0]
@@ -168,9 +179,14 @@ class Course:
         """Whether it has scored what the route does, by whatever way."""
         return 0 < self.waypoints[-1].points <= features.points
 
+    def least(self, features: CellFeatures) -> int:
+        """The waypoint that its level, or a finale, shows to be reached. Its points and position do not matter."""
+        return self.finales.get(features.scene, min(bisect.bisect_left(self._levels, features.level), self.end))
+
     def advance(self, progress: int, features: CellFeatures) -> int:
         """The waypoint reached, given the one reached before. It never falls, and reaches the end with its points."""
         if self.has_all_points(features):
             return self.end
+        progress = max(progress, self.least(features))
         found = self.locate(features, range(progress, progress + _LOOK_AHEAD + 1))
         return progress if found is None else found

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from atarilab.routes import paths
 from atarilab.routes.course import Course, Step
 from atarilab.routes.practice import CAUSES, DIED, NEW_GAME, STAGE, Outcome, Start
 
@@ -65,8 +66,7 @@ class Curriculum:
 
     def inherit(self, other: "Curriculum") -> None:
         """Takes the record and the starts of the stages with which both routes begin."""
-        pairs = zip(self._routes[1:], other._routes[1:], strict=False)
-        shared = slice(len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
+        shared = slice(paths.shared_steps(self._routes[1:], other._routes[1:]))
         self._own[shared] = other._own[shared]
         self._failures[shared] = other._failures[shared]
         self._tries[shared] = other._tries[shared]

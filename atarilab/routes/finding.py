@@ -10,7 +10,7 @@ from atarilab.environments import rooms
 from atarilab.environments.games import Trail
 from atarilab.environments.vector import VectorEnv
 from atarilab.errors import RunError, note, say
-from atarilab.routes import course, paths, scout, tiles
+from atarilab.routes import cell_features, course, paths, scout
 from atarilab.routes.archive import Archive
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
@@ -22,14 +22,21 @@ _HOPELESS_AFTER = 2000  # steps in which every trajectory ended at once
 class Finder:
     """Plans each round of trajectories, which the vector env plays. `game` is its own, and has just been reset."""
 
-    def __init__(self, config: RouteConfig, game: Any, vector_env: VectorEnv, random: np.random.Generator) -> None:
+    def __init__(
+        self,
+        config: RouteConfig,
+        game: Any,
+        vector_env: VectorEnv,
+        random: np.random.Generator,
+        needs_player: bool = False,
+    ) -> None:
+        """With `needs_player`, the kit has the player's looks even where cells come from RAM."""
         self._config = config
         self._game = game
         self._found: dict[str, float] = {}
         self._vector_env = vector_env
         self._random = random
-        reads_tiles = getattr(config, "encoder", "") == tiles.NAME
-        kit, self._uncounted = scout.equip(game, config.cells == "ram", random, needs_player=reads_tiles)
+        kit, self._uncounted = scout.equip(game, config.cells == "ram", random, needs_player)
         self._equip(kit)
         self._phase: Archive | Shortener | None = self._new_archive()
         self._fruitless: Archive | None = None  # the next search goes on with it
@@ -83,9 +90,8 @@ class Finder:
         spent += sum(trajectory.steps for trajectory in trajectories)
         if isinstance(phase, Archive):
             self._searched += spent
-            has_enough = 0 < self._config.enough_points <= phase.points and phase.points > self._to_beat
             hopeless = self._searched > _HOPELESS_AFTER and phase.metrics()["search/cells"] == 1
-            if self._searched >= self._config.search_steps or has_enough or hopeless:
+            if self._searched >= self._config.search_steps or self._has_enough(phase.points) or hopeless:
                 spent += self._end_search(phase)
         elif phase.done:
             spent += self._end_shortening(phase)
@@ -101,7 +107,8 @@ class Finder:
         rooms = f", {metrics['search/rooms']} rooms" if "search/rooms" in metrics else ""
         if isinstance(self._phase, Shortener):
             return f"shortening the route: {metrics['route/swept']:.0%}"
-        return f"searching: {metrics['search/points']:,} points{rooms}"
+        level = f" of level {metrics['search/level']}" if "search/level" in metrics else ""
+        return f"searching: {metrics['search/points']:,} points{level}{rooms}"
 
     def state_dict(self) -> dict[str, Any]:
         """As in older checkpoints, "actions" is the draft, if any, until the route is finished."""
@@ -140,11 +147,18 @@ class Finder:
         longest = self._game.config.max_episode_steps or math.inf
         return Archive(self._config, self._vector_env.num_actions, self._scout.start, longest)
 
+    def _has_enough(self, points: int) -> bool:
+        """Where more searches may follow, a new level is enough: ways that are not yet shortened outlast a game."""
+        level, in_level = divmod(points, cell_features.LEVEL)
+        is_new_level = level > max(self._to_beat, 0) // cell_features.LEVEL
+        has_points = 0 < self._config.enough_points <= in_level and points > self._to_beat
+        return has_points or (is_new_level and self._config.practice_steps > 0)
+
     def _end_search(self, archive: Archive) -> int:
         """Returns the steps that it took."""
         self._found |= archive.metrics()
         if archive.points <= self._to_beat:
-            say(f"Route       kept: the search found no more than {self._to_beat:,} points")
+            say(f"Route       kept: the search found no more than {cell_features.in_words(self._to_beat)}")
             self._fruitless = archive
             self._phase = None
             return 0
@@ -170,8 +184,8 @@ class Finder:
         return self._announce("shortened", self.actions, self.steps[-1].features.points)
 
     def _announce(self, verb: str, actions: bytes, points: int) -> int:
-        self._found |= {"route/points": points, "route/length": len(actions)}
-        say(f"Route       {verb}: {points:,} points in {len(actions):,} steps")
+        self._found |= cell_features.as_metrics("route", points) | {"route/length": len(actions)}
+        say(f"Route       {verb}: {cell_features.in_words(points)} in {len(actions):,} steps")
         return len(actions)
 
     def _shortener(self, actions: bytes, points: int = 0) -> Shortener:

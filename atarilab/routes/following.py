@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from atarilab.routes.cell_features import Bearing, CellFeatures
+from atarilab.routes.cell_features import Bearing, CellFeatures, moved
 from atarilab.routes.course import GRAIN, LEAP, Course
 
 _ON_COURSE = 2 * GRAIN  # pixels
@@ -43,24 +43,31 @@ class Follower:
         self.died_at = self.at
         return True
 
+    def look_everywhere(self) -> None:
+        """The next waypoint that it meets counts, however far along the course that is."""
+        self.lost = True
+
     def move(self, course: Course, features: CellFeatures) -> float:
         """Takes the state after a step, and returns the change of potential (Ng et al., 1999). A new life has none."""
         before = self.position or (features.x, features.y)
         column, last_x = self.bearing
         if features.has_position:
             self.position = (features.x, features.y)
-            if self.died_at is not None and abs(features.x - before[0]) + abs(features.y - before[1]) > LEAP:
+            if self.died_at is not None and moved(before, self.position) > LEAP:
                 last_x = None  # it was put there, and crossed no edge
                 self.died_at = None
                 self.potential = None
-                self.lost = True
+                self.look_everywhere()
+        if (least := course.least(features)) > self.progress:
+            self._rejoin(least)
+            column, last_x = course.bearings[least].column, None
         column, last_x = Bearing(column, last_x).after(features)
         self.bearing = (column, last_x)
         features = features._replace(column=column)
         if self.lost:
             self._rejoin(course.locate(features, range(course.end + 1)))
         potential = self.potential
-        if found := course.nearest(features, before, self.at):
+        if features.scene not in course.finales and (found := course.nearest(features, before, self.at)):
             self.nearest, distance = found
             self.potential = self.nearest - _OFF_COURSE_COST * distance
             if distance <= _ON_COURSE:

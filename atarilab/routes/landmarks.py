@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from atarilab.routes.avatar import Avatar
-from atarilab.routes.cell_features import ACROSS, SIMILAR
+from atarilab.routes.cell_features import ACROSS, SIMILAR, differences, moved
 
 _SHORTEST_STAY = 4  # steps; a screen between two rooms shows both
 _CLOSER = 0.01  # the share of pixels by which a new background must fit its stay better than any known one
@@ -26,7 +26,7 @@ def _stays(samples: np.ndarray, positions: Sequence[tuple[int, int] | None]) -> 
     firsts = [0]
     seen = None
     for index, position in enumerate(positions):
-        leapt = seen and position and abs(position[0] - seen[0]) + abs(position[1] - seen[1]) > ACROSS
+        leapt = seen and position and moved(seen, position) > ACROSS
         seen = position or seen
         if leapt or (samples[index] != samples[firsts[-1]]).mean() > SIMILAR:
             firsts.append(index)
@@ -55,7 +55,7 @@ class Landmarks(NamedTuple):
 
     def scene(self, screen: np.ndarray) -> int:
         """The number of the nearest background."""
-        return int((self.samples != _sample(screen[::2])).view(np.uint8).sum(1, np.uint16).argmin())
+        return int(differences(self.samples, _sample(screen[::2]).tobytes()).argmin())
 
     def score(self, screen: np.ndarray) -> int:
         """The known score that the screen's is most like."""

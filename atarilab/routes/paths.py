@@ -2,13 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 LONGEST_PAUSE = 32
 """Steps that a trajectory may wait for a timed obstacle: two seconds."""
+NOOP = 0
 ROOT = (-1, 0)
 """The path of no actions."""
 
@@ -21,8 +22,8 @@ def random_actions(random: np.random.Generator, steps: int, num_actions: int, ke
     return drawn[latest_afresh].tobytes()
 
 
-def shared_steps(one: bytes, other: bytes) -> int:
-    """How many actions both begin with."""
+def shared_steps(one: Iterable[object], other: Iterable[object]) -> int:
+    """How many actions, or states, both begin with."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
 
 

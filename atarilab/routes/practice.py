@@ -219,6 +219,7 @@ class Practice:
     def _move(self, features: CellFeatures, action: int, obs: np.ndarray) -> float:
         """Returns the way made, in waypoints."""
         attempt = self._attempt
+        attempt.points = features.points  # a new level counts them afresh
         before = self._follower.progress
         earned = self._follower.move(self._course, features)
         progress = self._follower.progress

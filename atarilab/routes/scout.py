@@ -120,9 +120,9 @@ class Scout:
             self.lives_lost += ale.lives() < lives
             if reward < 0 or self.lives_lost > plan.spare_lives or ale.game_over():
                 return
-            points += int(reward)
             lives = ale.lives()
-            features = self.see(points)
+            features = self.see(points + int(reward))
+            points = features.points
             self._bearing = self._bearing.after(features)
             yield features._replace(column=self._bearing.column)
 

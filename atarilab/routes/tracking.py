@@ -26,7 +26,7 @@ class Progress:
             self._follower.lose_life(self._course)
             return
         if features.points > self._points:  # it may have taken a short cut to them
-            self._follower.lost = True
+            self._follower.look_everywhere()
         self._points = features.points
         self._follower.move(self._course, features)
         self.waypoint = max(self.waypoint, self._follower.progress)
@@ -53,8 +53,9 @@ class TrackedGame:
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self._game.step(action)
-        self._points += max(int(reward), 0)
-        self._progress.add(self._scout.see(self._points), died=info["lives"] < self._lives)
+        features = self._scout.see(self._points + max(int(reward), 0))
+        self._points = features.points
+        self._progress.add(features, died=info["lives"] < self._lives)
         self._lives = info["lives"]
         if "game" in info:
             info["game"] = info["game"]._replace(waypoint=self._progress.waypoint)
