@@ -101,11 +101,11 @@ class Config(settings.RouteConfig, models.EncoderConfig, envs.EnvConfig, Evaluat
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.encoder == tiles.NAME and self.frame_size in (0, envs.EnvConfig.frame_size):
-            object.__setattr__(self, "frame_size", 0)
-        elif self.encoder == tiles.NAME:
-            note(f"tiles are read from whole screens, so --frame-size {self.frame_size} gets the small encoder.")
+        if self.encoder == tiles.NAME and (flag := self._flag_for_convolutions()):
+            note(f"tiles are read from the last {tiles.SCREENS} whole screens, so {flag} gets the small encoder.")
             object.__setattr__(self, "encoder", "small")
+        elif self.encoder == tiles.NAME:
+            object.__setattr__(self, "frame_size", 0)
         if self.cells == "ram" and games.atari_game(self.env) not in (rooms.MAPPED_GAME, None):
             raise UsageError(f"--cells ram has a map of {rooms.MAPPED_GAME} only. Use --cells screen.")
         if self.life_loss_terminal:
@@ -116,6 +116,14 @@ class Config(settings.RouteConfig, models.EncoderConfig, envs.EnvConfig, Evaluat
                 f"--search-steps and --shorten-steps take up to {finding:,}. Raise --total-steps above that."
             )
         minibatches.check(self.rollout_steps, self.num_envs, self.minibatches, recurrent=False)
+
+    def _flag_for_convolutions(self) -> str:
+        """One that is set and would do nothing with tiles, if any."""
+        if self.frame_size not in (0, envs.EnvConfig.frame_size):
+            return f"--frame-size {self.frame_size}"
+        if self.frame_stack > tiles.SCREENS:
+            return f"--frame-stack {self.frame_stack}"
+        return "--pad-frames on" if self.pad_frames == "on" else ""
 
 
 class Agent:

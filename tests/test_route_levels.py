@@ -14,7 +14,7 @@ from atarilab.routes.practice import Outcome, Practice
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
 from atarilab.routes.tracking import Progress
-from test_routes import DOWN_THE_LADDER, LEFT, at, attempt, kit, new_game
+from test_routes import DOWN_THE_LADDER, LEFT, at, attempt, kit, new_game, search
 
 KEY, TWO_KEYS, SWORD = 0b10, 0b110, 0b100000
 IN = bytes([LEFT] * 12)
@@ -113,9 +113,7 @@ def test_a_whole_game_is_tracked_into_the_next_level_though_it_left_the_last_roo
 def test_the_search_and_the_shortening_get_through_a_level_s_end():
     game, random = walker(), np.random.default_rng(0)
     archive = Archive(RouteConfig(cells="ram"), 18, game.start, 4500)
-    while archive.points < LEVEL:
-        plans = archive.plan(8, random)
-        archive.absorb(plans, game.travel(plans, archive.grain))
+    search(archive, game, rounds=5)
     assert archive.metrics()["search/level"] == 2
     route = IN[:2] + bytes(9) + WITH_A_JEWEL[2:]
     shortener = Shortener(RouteConfig(shorten_steps=20_000), 18, route, course.replay(game, route))

@@ -172,9 +172,10 @@ def test_practice_hands_over_what_the_policy_would_read_in_a_whole_game():
     assert np.array_equal([env.step(action)[0] for action in DITHERING[1:12]][-1], tiles.read(known, screens[-1]))
 
 
-def test_tiles_take_whole_screens_and_another_frame_size_takes_convolutions(capsys):
+@pytest.mark.parametrize("setting", [{"frame_size": 44}, {"frame_stack": 5}, {"pad_frames": "on"}])
+def test_tiles_take_whole_screens_and_a_setting_that_they_would_ignore_takes_convolutions(setting, capsys):
     assert train_route.Config(encoder="tiles").frame_size == 0
-    assert train_route.Config(encoder="tiles", frame_size=44).encoder == "small"
+    assert train_route.Config(encoder="tiles", **setting).encoder == "small"
     assert "gets the small encoder" in capsys.readouterr().err
     with pytest.raises(UsageError, match="is for Atari games"):
         envs.make_env("CartPole-v1", envs.EnvConfig(frame_size=0))

@@ -18,6 +18,7 @@ _PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle need
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
 _OUTDONE = 0.002  # the weight of such an area, beside 1
+_ITEM_WORTH = 4.0  # the factor of weight for each item held
 _AFTER_CELL = 0.85  # what a new cell leaves of its area's idleness
 _AFTER_PLACE = 0.5  # the same, for one where the player has never been
 
@@ -183,19 +184,18 @@ class Archive:
         return picks
 
     def _worth(self, keys: Sequence[_Key]) -> np.ndarray:
-        """Little for an area that is outdone: another of its scene is as wide, with its items and points and more.
+        """Of each area: more for each item, and little if it is outdone or on an earlier level. Only RAM shows these.
 
-        So is all of an earlier level.
-        Only RAM can show that. The screen's cells do not know what their points have cost.
+        An area is outdone by one of its scene that is as wide, and has its items and points and more.
         """
         if self._config.cells != "ram":
             return np.ones(len(keys))
         table = np.array([(*key, *(self._areas[key].ends or (0, 0))) for key in keys])
         points, scenes, _, items, left, right = table.T[:, :, None]
-        as_good = (scenes.T == scenes) & (points.T >= points) & (items.T & items == items)
-        outdone = as_good & ~as_good.T & (left.T <= left) & (right.T >= right)
+        as_good = (scenes == scenes.T) & (points <= points.T) & (items == items & items.T)  # [area, its rival]
+        outdone = as_good & ~as_good.T & (left >= left.T) & (right <= right.T)
         left_behind = points[:, 0] // LEVEL < self.points // LEVEL
-        return np.where(outdone.any(1) | left_behind, _OUTDONE, 1.0)
+        return np.where(outdone.any(1) | left_behind, _OUTDONE, 1.0) * _ITEM_WORTH ** np.bitwise_count(items[:, 0])
 
     def _actions(self, random: np.random.Generator) -> bytes:
         pause_draw = random.random()

@@ -175,6 +175,11 @@ class Course:
         distance = max(abs(waypoint.x - features.x), abs(waypoint.y - features.y))
         return distance <= _NEAR and _is_similar(waypoint, features)
 
+    def knows_points(self, features: CellFeatures) -> bool:
+        """Whether the route has its number of points somewhere, or they do not matter."""
+        is_free = features.scene in self.finales or self.has_all_points(features)
+        return is_free or any(points == features.points for points, _ in self._scores)
+
     def has_all_points(self, features: CellFeatures) -> bool:
         """Whether it has scored what the route does, by whatever way."""
         return 0 < self.waypoints[-1].points <= features.points

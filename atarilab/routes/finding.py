@@ -16,6 +16,7 @@ from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
 
 _TRAJECTORIES_EACH = 3  # for an environment in a round. Fewer leave workers waiting; more act on older news
+_SHORTENING = 2  # the usual ratio of a route's lengths before and after
 _HOPELESS_AFTER = 2000  # steps in which every trajectory ended at once
 
 
@@ -145,6 +146,8 @@ class Finder:
 
     def _new_archive(self) -> Archive:
         longest = self._game.config.max_episode_steps or math.inf
+        if self._config.cells == "ram" and self._config.shorten_steps:  # a level is longer than a game, as it is found
+            longest *= _SHORTENING
         return Archive(self._config, self._vector_env.num_actions, self._scout.start, longest)
 
     def _has_enough(self, points: int) -> bool:

@@ -180,39 +180,40 @@ class Practice:
         attempt.lives = game.ale.lives()
         attempt.points += max(int(points), 0)
         attempt.steps += 1
+        overshot = False
         if died:  # a fatal leap towards the goal must pay no more than walking
             beyond_walking = sum(attempt.earned) - len(attempt.earned)
             earned = -max(beyond_walking, 0)
         else:
-            earned = self._move(self._scout.see(attempt.points), int(action), obs)
+            features = self._scout.see(attempt.points)
+            overshot = config.exact_points and points > 0 and not self._course.knows_points(features)
+            earned = 0.0 if overshot else self._move(features, int(action), obs)
         attempt.earned = [*attempt.earned[1 - _LONGEST_FALL :], earned]
         wait = self._course.waits[follower.progress]
-        failed = died or attempt.idle >= config.patience + wait
+        failed = died or overshot or attempt.idle >= config.patience + wait
         terminated = failed or follower.progress == self._course.end
         truncated = not terminated and attempt.steps >= config.attempt_steps + wait
         earned -= config.failure_cost * failed
         if terminated or truncated:
-            self._record(failed, died)
+            self._record(failed, DIED if died else STRAYED if overshot else "")
         if attempt.pause_left and _has_switched(obs) and game.np_random.random() < _PAUSE_ENDS:
             attempt.pause_left = 1
         if died and not over:
             draw = game.np_random.random()
             if draw < config.recovery:
                 self._obs_to_go_on_from = obs
-        paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points)
+        paid = config.points_reward * (min(max(points, -1), 1) if self._clip else points) * (not overshot)
         return obs, config.progress_reward * earned + paid, terminated, truncated, {}
 
-    def _record(self, failed: bool, died: bool = False) -> None:
+    def _record(self, failed: bool, cause: str = "") -> None:
         """The outcome of the stretch that the policy played by itself, in its first life."""
         attempt = self._attempt
         if not attempt.recovering and self._follower.progress >= attempt.first:
-            cause = self._cause(died) if failed else ""
+            if failed and not cause:
+                cause = self._why_patience_ran_out()
             self._outcomes.append(Outcome(attempt.first, self._follower.progress, failed, cause))
 
-    def _cause(self, died: bool) -> str:
-        """Of the failure in this step."""
-        if died:
-            return DIED
+    def _why_patience_ran_out(self) -> str:
         features = self._scout.see(self._attempt.points)._replace(column=self._follower.bearing[0])
         return STALLED if self._course.is_near(features, self._follower.progress) else STRAYED
 

@@ -52,6 +52,8 @@ class RouteConfig(Settings):
     """Waypoints' pay that a failed attempt loses."""
     pauses: Annotated[Fraction, Formerly(0.0, binds_weights=False)] = 0.06
     """Chance in a step that the policy is made to wait, times the share of attempts that die just ahead."""
+    exact_points: bool = False
+    """Points that the route does not score fail an attempt, unpaid. They may cost an item that it needs later."""
     own_starts: Fraction = 0.75
     """Share of attempts that start in a state that the policy reached itself, not in the route's."""
     recovery: Fraction = 0.15

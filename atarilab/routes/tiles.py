@@ -46,6 +46,8 @@ _CLOSE_VIEW = 32
 _VIEW_SIZE = 16
 _KEY = struct.Struct("7q")
 
+SCREENS = 1 + max(_AGES)
+"""The most of a stack that are read."""
 TILES = len(_TILINGS) + 10
 VIEW_PIXELS = (len(_AGES) + 1) * _VIEW_SIZE**2
 SIZE = TILES + VIEW_PIXELS
@@ -121,7 +123,7 @@ def read(landmarks: Landmarks | None, screens: np.ndarray) -> np.ndarray:
     reading = np.zeros(SIZE, np.float32)
     if landmarks is None:
         return reading
-    positions = [landmarks.avatar.find(screen) for screen in screens[-1 - max(_AGES) :]]
+    positions = [landmarks.avatar.find(screen) for screen in screens[-SCREENS:]]
     centre = next(filter(None, reversed(positions)), None)
     scene = landmarks.scene(screens[-1])
     background = landmarks.backgrounds[scene]
