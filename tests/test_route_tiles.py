@@ -1,6 +1,7 @@
 """Reading whole screens as tiles, and the policy that plays from them."""
 
 import functools
+import io
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,27 @@ def test_the_views_show_things_around_the_player_and_not_the_player():
     assert not view(70, gate=False).any()
     assert not view(20, gate=True).any()
     assert np.flatnonzero(view(71, gate=True).any(0)).tolist() == [13]  # 20 pixels to the right, in cells of 4
+
+
+def test_every_pixel_near_the_player_is_seen():
+    plain = screen(70)
+    for y, x in np.random.default_rng(0).integers([67, 37], [131, 101], (200, 2)):
+        dotted = plain.copy()
+        dotted[y, x] = 33
+        assert tiles.read(landmarks(), dotted[None])[tiles.TILES :].reshape(4, -1)[0].sum() == 1
+
+
+def test_an_agent_that_was_trained_on_even_rows_goes_on_reading_those():
+    known, saved = landmarks(), io.BytesIO()
+    np.savez(saved, np.array(known.avatar), known.backgrounds[:, ::2], *known[2:-1])
+    older = Landmarks.from_bytes(Landmarks.from_bytes(saved.getvalue()).to_bytes())
+    older = Landmarks.of(PLAYER, np.array(walk()), [0] * len(walk()), known=older)
+    seen = []
+    for y in (100, 101):
+        dotted = screen(70)
+        dotted[y, 90] = 33
+        seen.append(tiles.read(older, dotted[None])[tiles.TILES :].reshape(4, -1)[0].sum())
+    assert seen == [1, 0]
 
 
 def tile_policy():

@@ -17,8 +17,8 @@ _SETTLING = 4  # steps before and after scoring, in which the screen may show ei
 
 
 def _sample(pictures: np.ndarray) -> np.ndarray:
-    """[..., H / 2, W] -> [..., pixels]: few enough to compare at every step."""
-    return pictures[..., 1::3, 2::4].reshape(*pictures.shape[:-2], -1)
+    """[..., H, W] -> [..., pixels]: few enough to compare at every step."""
+    return pictures[..., 2::6, 2::4].reshape(*pictures.shape[:-2], -1)
 
 
 def _stays(samples: np.ndarray, positions: Sequence[tuple[int, int] | None]) -> list[slice]:
@@ -38,7 +38,7 @@ class Landmarks(NamedTuple):
 
     avatar: Avatar
     backgrounds: np.ndarray
-    """[scenes, H / 2, W] Every other row of each scene, without what moves in it."""
+    """[scenes, H, W] Each scene, without what moves in it."""
     samples: np.ndarray
     """[scenes, pixels] Of the backgrounds."""
     score_pixels: np.ndarray
@@ -46,16 +46,19 @@ class Landmarks(NamedTuple):
     score_looks: np.ndarray
     """[scores, pixels] Their shades at each score."""
     scores: np.ndarray
+    row_step: int = 1
+    """Of the rows that are read. Older agents have 2, and cannot see what is drawn on odd rows alone."""
 
     @classmethod
     def of(cls, avatar: Avatar, screens: np.ndarray, points: Sequence[int], known: Self | None = None) -> Self:
         """From a route's screens [N, H, W], and its points at each. Scenes that are `known` keep their numbers."""
         backgrounds = _backgrounds(avatar, screens, list(known.backgrounds) if known else [])
-        return cls(avatar, backgrounds, _sample(backgrounds), *_score_display(screens, np.array(points)))
+        display = _score_display(screens, np.array(points))
+        return cls(avatar, backgrounds, _sample(backgrounds), *display, known.row_step if known else 1)
 
     def scene(self, screen: np.ndarray) -> int:
         """The number of the nearest background."""
-        return int(differences(self.samples, _sample(screen[::2]).tobytes()).argmin())
+        return int(differences(self.samples, _sample(screen).tobytes()).argmin())
 
     def score(self, screen: np.ndarray) -> int:
         """The known score that the screen's is most like."""
@@ -70,17 +73,19 @@ class Landmarks(NamedTuple):
     @classmethod
     def from_bytes(cls, saved: bytes) -> Self:
         """Takes what `to_bytes` gave."""
-        avatar, *rest = np.load(io.BytesIO(saved)).values()
-        return cls(Avatar(*map(tuple, avatar.tolist())), *rest)
+        avatar, backgrounds, samples, pixels, looks, scores, *step = np.load(io.BytesIO(saved)).values()
+        if not step:  # an older agent's, which has every other row
+            backgrounds = backgrounds.repeat(2, axis=1)
+        row_step = int(step[0]) if step else 2
+        return cls(Avatar(*map(tuple, avatar.tolist())), backgrounds, samples, pixels, looks, scores, row_step)
 
 
 def _backgrounds(avatar: Avatar, screens: np.ndarray, found: list[np.ndarray]) -> np.ndarray:
     """`found`, and the median picture of each stay that none of them fits."""
-    halves = screens[:, ::2]
-    samples = _sample(halves)
+    samples = _sample(screens)
     stays = _stays(samples, [avatar.find(screen) for screen in screens])
     for stay in [stay for stay in stays if stay.stop - stay.start >= _SHORTEST_STAY] or stays:
-        median = np.sort(halves[stay], 0, kind="stable")[(stay.stop - stay.start) // 2]
+        median = np.sort(screens[stay], 0, kind="stable")[(stay.stop - stay.start) // 2]
         own, *others = ((samples[stay] != _sample(picture)).mean() for picture in (median, *found))
         if own + _CLOSER < min(others, default=np.inf) and len(found) < _MOST_BACKGROUNDS:
             found.append(median.copy())

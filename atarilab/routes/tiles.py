@@ -93,12 +93,14 @@ def _rows(score: int, scene: int, x: int, y: int, moves: list[tuple[int, int]], 
     return [zlib.crc32(_KEY.pack(number, *key)) % ROWS for number, key in enumerate(keys)]
 
 
-def _crop(picture: np.ndarray, centre: Position, width: int) -> np.ndarray:
-    """A square of the screen, from every other row of it. With no `centre`, the whole screen."""
+def _crop(picture: np.ndarray, centre: Position, width: int, row_step: int) -> np.ndarray:
+    """A square of the screen. With no `centre`, the whole screen."""
+    picture = picture[::row_step]
     if centre is None:
         return picture
-    shift = np.array([[1, 0, width // 2 - centre[0]], [0, 1, width // 4 - centre[1] // 2]], np.float32)
-    return cv2.warpAffine(picture, shift, (width, width // 2), flags=cv2.INTER_NEAREST)
+    height = width // row_step
+    shift = np.array([[1, 0, width // 2 - centre[0]], [0, 1, height // 2 - centre[1] // row_step]], np.float32)
+    return cv2.warpAffine(picture, shift, (width, height), flags=cv2.INTER_NEAREST)
 
 
 def _shrink(picture: np.ndarray) -> np.ndarray:
@@ -128,10 +130,10 @@ def read(landmarks: Landmarks | None, screens: np.ndarray) -> np.ndarray:
     scene = landmarks.scene(screens[-1])
     background = landmarks.backgrounds[scene]
     *views, close_view = reading[TILES:].reshape(-1, _VIEW_SIZE, _VIEW_SIZE)
-    close_view[:] = _shrink(_crop(background, centre, _CLOSE_VIEW)) / 255
-    behind = _crop(background, centre, _WIDE_VIEW)
+    close_view[:] = _shrink(_crop(background, centre, _CLOSE_VIEW, landmarks.row_step)) / 255
+    behind = _crop(background, centre, _WIDE_VIEW, landmarks.row_step)
     for view, age in zip(views, _AGES, strict=True):
-        around = _crop(screens[-1 - age :][0, ::2], centre, _WIDE_VIEW)
+        around = _crop(screens[-1 - age :][0], centre, _WIDE_VIEW, landmarks.row_step)
         is_other = cv2.LUT(around, _all_but(landmarks.avatar.shades))
         view[:] = _shrink(cv2.bitwise_and(cv2.compare(around, behind, cv2.CMP_NE), is_other)) > 0
     moves = list(itertools.starmap(_move, itertools.pairwise(positions)))
