@@ -151,7 +151,7 @@ class Finder:
         return Archive(self._config, self._vector_env.num_actions, self._scout.start, longest)
 
     def _has_enough(self, points: int) -> bool:
-        """Where more searches may follow, a new level is enough: ways that are not yet shortened outlast a game."""
+        """Where more searches may follow, a new level is enough: the policy has to learn the way there first."""
         level, in_level = divmod(points, cell_features.LEVEL)
         is_new_level = level > max(self._to_beat, 0) // cell_features.LEVEL
         has_points = 0 < self._config.enough_points <= in_level and points > self._to_beat

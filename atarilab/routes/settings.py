@@ -22,13 +22,13 @@ class RouteConfig(Settings):
     """How a route is searched for, shortened and practised."""
 
     cells: Literal["screen", "ram"] = "screen"
-    """What tells states apart: the screen and the score, or also RAM's room, position and inventory (Montezuma)."""
+    """What tells states apart: the screen and the score, or RAM's level, room, position and items (Montezuma)."""
     cell_size: Annotated[int, Range(1, 64)] = 8
     """Pixels of the player's position that share a cell."""
     search_steps: PositiveCount = 1_000_000
     """Steps of search. They count in total_steps."""
     enough_points: Count = 0
-    """End the search as soon as a route has this many points. 0 means never."""
+    """End the search as soon as a route has this many points in one level. 0 means never."""
     trip_steps: Annotated[int, Range(2 * SURVIVAL, 4096)] = 64
     """Random steps from a restored cell, unless a life is lost first. One trajectory in 16 is four times as long."""
     keep_action: Fraction = 0.85
