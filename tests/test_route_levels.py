@@ -1,6 +1,7 @@
 """Going on past a level: keeping keys, and following a route whatever a level's bonus came to."""
 
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from atarilab.routes import cell_features, course, paths, scout
 from atarilab.routes.archive import Archive
 from atarilab.routes.cell_features import LEVEL
 from atarilab.routes.curriculum import Curriculum
+from atarilab.routes.finding import Finder
 from atarilab.routes.practice import Outcome, Practice
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
@@ -45,13 +47,13 @@ def picks(*areas, cells="ram"):
     return [sum(plan.state == bytes([number]) for plan in plans) / len(plans) for number in range(len(areas))]
 
 
-def test_the_way_that_kept_its_key_is_searched_as_much_as_the_one_that_took_the_points():
-    assert picks((700, KEY, b"a", 80), (400, TWO_KEYS, b"a", 80)) == pytest.approx([0.5, 0.5], abs=0.03)
+def test_a_way_that_kept_a_key_is_not_ranked_by_the_points_of_one_that_spent_it_and_an_item_counts_four_times():
+    assert picks((700, KEY, b"a", 80), (400, TWO_KEYS, b"a", 80)) == pytest.approx([0.2, 0.8], abs=0.03)
     assert picks((700, KEY | SWORD, b"a", 80), (400, TWO_KEYS, b"a", 80)) == pytest.approx([0.5, 0.5], abs=0.03)
 
 
 def test_an_area_is_left_once_a_richer_one_has_got_as_far():
-    richer = (700, TWO_KEYS, b"a", 80)
+    richer = (700, KEY, b"a", 80)
     assert picks(richer, (400, KEY, b"a", 80))[1] < 0.01
     assert picks(richer, (400, KEY, b"a", 88))[1] > 0.1
     assert picks(richer, (400, KEY, b"b", 80))[1] > 0.1
@@ -59,7 +61,7 @@ def test_an_area_is_left_once_a_richer_one_has_got_as_far():
 
 
 def test_a_new_level_takes_over_the_search():
-    assert picks((LEVEL, 0, b"a", 80), (9000, TWO_KEYS, b"b", 80))[1] < 0.01
+    assert picks((LEVEL, 0, b"a", 150), (9000, TWO_KEYS | SWORD, b"b", 80)) == [1, 0]
 
 
 def test_an_archive_of_the_release_loads_with_its_items():
@@ -95,6 +97,49 @@ def test_a_route_is_followed_into_the_next_level_with_any_bonus(route, played):
     assert env.state_dict()["attempt"]["points"] == LEVEL
     stages = RouteMap.of(None, curriculum, {}, []).stages
     assert [stages[0].standing, stages[-1].standing] == ["0 points", "0 points of level 2"]
+
+
+@pytest.mark.parametrize(("exact", "outcomes", "pay"), [(False, [], 0.5), (True, [(True, "strayed")], -0.2)])
+def test_points_that_the_route_never_has_can_fail_an_attempt_unpaid(exact, outcomes, pay):
+    route = IN + bytes(20)  # it ends before the level does, so the treasure room is a room like any other
+    curriculum = Curriculum(route, course.replay(walker(), route), 0.0)
+    config = RouteConfig(exact_points=exact, attempt_steps=200, patience=200)
+    env = Practice(functools.partial(new_game, 0.0), config, True)
+    env.equip(kit_at_the_last_door())
+    env.follow(course.Course([*curriculum.course.waypoints, at(0, points=5000, scene=b"zz")]))
+    env.queue([min(curriculum.deal(20, np.random.default_rng(0)))])
+    env.reset(seed=0)
+    scores = [step.features.points for step in course.replay(walker(), WITH_A_JEWEL)]
+    rewards = [env.step(action)[1] for action in WITH_A_JEWEL[1 : scores.index(1000) + 1]]
+    assert [outcome[2:] for outcome in env.report()[0]] == outcomes
+    assert rewards[-1] == pytest.approx(pay, abs=0.12)
+
+
+@pytest.mark.slow
+def test_a_search_ends_at_a_new_level_and_a_later_one_reports_the_level_that_it_is_on(monkeypatch, capsys):
+    monkeypatch.setattr(scout, "equip", lambda *_: (kit_at_the_last_door(), 0))
+    config = RouteConfig(cells="ram", search_steps=50_000, shorten_steps=0, practice_steps=1)
+    env = Practice(new_game, config, True)
+    pool = types.SimpleNamespace(
+        num_envs=1, num_actions=18, call=lambda name, shares: [getattr(env, name)(*share) for share in shares]
+    )
+    finder = Finder(config, new_game(), pool, np.random.default_rng(0))
+    steps = 0
+    while not finder.done:
+        steps += finder.play_round()
+    assert steps < 10_000
+    assert "found: 0 points of level 2" in capsys.readouterr().out
+    assert finder.metrics()["search/level"] == finder.metrics()["route/level"] == 2
+    finder.search_again(frontier=2)
+    assert (finder.metrics()["search/level"], finder.metrics()["route/level"]) == (1, 2)
+    assert "level" not in finder.summary()
+
+
+def test_a_later_shortening_does_not_cross_the_treasure_room_again():
+    steps = course.replay(walker(), WITHOUT_A_JEWEL)
+    kept = [step.features.level for step in steps].index(1) + 1
+    for plan in Shortener(RouteConfig(), 18, WITHOUT_A_JEWEL, steps, kept).plan(4, np.random.default_rng(0)):
+        assert plan.points == LEVEL
 
 
 def test_a_whole_game_is_tracked_into_the_next_level_though_it_left_the_last_room_by_a_side():

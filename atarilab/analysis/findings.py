@@ -197,7 +197,7 @@ def _no_new_room(case: Case) -> Finding | None:
 
 
 def _no_route(case: Case) -> Finding | None:
-    if case.run.recent("route/points") != 0 or case.run.recent("route/level"):
+    if case.run.recent("route/points") != 0 or case.run.recent("route/level") > 1:
         return None
     evidence = f"Its route leads to no points, after {format_count(case.run.config['search_steps'])} steps of search."
     return Finding("The search found nothing", evidence, "Start again with more --search-steps, or more --trip-steps.")

@@ -17,7 +17,7 @@ _LONG_SHARE = 1 / 16  # or a game that freezes for a tune could never be got pas
 _PAUSE_SHARE = 0.4  # a cell keeps its earliest state, and a timed obstacle needs a later one
 _LEAST_CELLS = 4  # an area with fewer is likely a passing flash
 _SIDE = 16  # pixels from an end that count as at it
-_OUTDONE = 0.002  # the weight of such an area, beside 1
+_OUTDONE = 0.002  # the weight of an area that is outdone, beside 1
 _ITEM_WORTH = 4.0  # the factor of weight for each item held
 _AFTER_CELL = 0.85  # what a new cell leaves of its area's idleness
 _AFTER_PLACE = 0.5  # the same, for one where the player has never been
@@ -45,6 +45,13 @@ def _ranks(keys: Sequence[_Key]) -> np.ndarray:
         these = items == held
         ranks[these] = len(rivals) - np.searchsorted(rivals, points[these], side="right")
     return ranks
+
+
+def _are_outdone(points: np.ndarray, items: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """For each area of one scene: whether another is as wide, and has its items and points and more."""
+    as_good = (points >= points[:, None]) & (items & items[:, None] == items[:, None])  # [area, its rival]
+    as_wide = (ends[:, 0] <= ends[:, :1]) & (ends[:, 1] >= ends[:, 1:])
+    return (as_good & ~as_good.T & as_wide).any(1)
 
 
 class _Cell:
@@ -184,18 +191,16 @@ class Archive:
         return picks
 
     def _worth(self, keys: Sequence[_Key]) -> np.ndarray:
-        """Of each area: more for each item, and little if it is outdone or on an earlier level. Only RAM shows these.
-
-        An area is outdone by one of its scene that is as wide, and has its items and points and more.
-        """
+        """Of each area: more for each item, little if it is outdone, and none on an earlier level. RAM shows these."""
         if self._config.cells != "ram":
             return np.ones(len(keys))
-        table = np.array([(*key, *(self._areas[key].ends or (0, 0))) for key in keys])
-        points, scenes, _, items, left, right = table.T[:, :, None]
-        as_good = (scenes == scenes.T) & (points <= points.T) & (items == items & items.T)  # [area, its rival]
-        outdone = as_good & ~as_good.T & (left >= left.T) & (right <= right.T)
-        left_behind = points[:, 0] // LEVEL < self.points // LEVEL
-        return np.where(outdone.any(1) | left_behind, _OUTDONE, 1.0) * _ITEM_WORTH ** np.bitwise_count(items[:, 0])
+        points, scenes, _, items = np.array(keys).T
+        ends = np.array([self._areas[key].ends or (0, 0) for key in keys])
+        worth = _ITEM_WORTH ** np.bitwise_count(items) * (points // LEVEL == self.points // LEVEL)
+        for scene in np.unique(scenes):
+            these = scenes == scene
+            worth[these] *= np.where(_are_outdone(points[these], items[these], ends[these]), _OUTDONE, 1.0)
+        return worth
 
     def _actions(self, random: np.random.Generator) -> bytes:
         pause_draw = random.random()

@@ -20,6 +20,12 @@ _SHORTENING = 2  # the usual ratio of a route's lengths before and after
 _HOPELESS_AFTER = 2000  # steps in which every trajectory ended at once
 
 
+def _updated(metrics: Mapping[str, float], news: Mapping[str, float]) -> dict[str, float]:
+    """New points without a level are on level 1, whatever the earlier ones were on."""
+    levels = [name.replace("/points", "/level") for name in news if name.endswith("/points")]
+    return {**metrics, **{name: 1 for name in levels if name in metrics}, **news}
+
+
 class Finder:
     """Plans each round of trajectories, which the vector env plays. `game` is its own, and has just been reset."""
 
@@ -100,7 +106,7 @@ class Finder:
 
     def metrics(self) -> dict[str, float]:
         """For the logs. The archive's last metrics stay in them."""
-        return self._found | (self._phase.metrics() if self._phase else {})
+        return _updated(self._found, self._phase.metrics() if self._phase else {})
 
     def summary(self) -> str:
         """For the progress bar."""
@@ -108,7 +114,7 @@ class Finder:
         rooms = f", {metrics['search/rooms']} rooms" if "search/rooms" in metrics else ""
         if isinstance(self._phase, Shortener):
             return f"shortening the route: {metrics['route/swept']:.0%}"
-        level = f" of level {metrics['search/level']}" if "search/level" in metrics else ""
+        level = f" of level {metrics['search/level']}" if metrics.get("search/level", 1) > 1 else ""
         return f"searching: {metrics['search/points']:,} points{level}{rooms}"
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +165,7 @@ class Finder:
 
     def _end_search(self, archive: Archive) -> int:
         """Returns the steps that it took."""
-        self._found |= archive.metrics()
+        self._found = _updated(self._found, archive.metrics())
         if archive.points <= self._to_beat:
             say(f"Route       kept: the search found no more than {cell_features.in_words(self._to_beat)}")
             self._fruitless = archive
@@ -184,10 +190,12 @@ class Finder:
         if not shortener.reached_end:
             note("--shorten-steps ran out, so the route is cut off or left as found. Give a new run more of them.")
         self._follow(shortener.best() if shortener.points > self._to_beat else self._draft, shortener.points)
+        if 0 < self._game.config.max_episode_steps < len(self.actions):
+            note("the route outlasts a game, so no game reaches its end. Give a new run more --shorten-steps.")
         return self._announce("shortened", self.actions, self.steps[-1].features.points)
 
     def _announce(self, verb: str, actions: bytes, points: int) -> int:
-        self._found |= cell_features.as_metrics("route", points) | {"route/length": len(actions)}
+        self._found = _updated(self._found, cell_features.as_metrics("route", points) | {"route/length": len(actions)})
         say(f"Route       {verb}: {cell_features.in_words(points)} in {len(actions):,} steps")
         return len(actions)
 

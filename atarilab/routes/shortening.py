@@ -53,6 +53,8 @@ class Shortener:
         self._course = course.Course.of(steps)
         self._paths = paths.Paths()
         self._first = max(bisect.bisect_left(self._course.indices, kept, hi=self._course.end) - 1, 0)
+        if kept and steps[kept - 1].features.level > self._course.waypoints[self._first].level:
+            self._first += 1  # it is past the finale, though not yet at the next waypoint
         index = self._course.indices[self._first] if self._first else 0
         path = self._paths.branch(paths.ROOT, actions[: index + 1]), index + 1
         features, state, _, lives_lost = steps[index]
