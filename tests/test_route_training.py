@@ -160,7 +160,7 @@ IN_AN_UPDATE |= {"max_grad_norm": 0, "clip_range": 1e-4, "entropy_weight": 1, "v
 IN_AN_UPDATE |= {"num_envs": 4, "rollout_steps": 16, "pad_frames": "off", "gamma_waiting": 0.5}
 IN_OTHER_TESTS = {"env", "cells", "enough_points", "shorten_steps", "init_from", "clip_rewards", "points_reward"}
 IN_OTHER_TESTS |= {"attempt_steps", "patience", "progress_reward", "recovery", "own_starts"}
-IN_OTHER_TESTS |= {"spare_lives", "failure_cost", "pauses"}
+IN_OTHER_TESTS |= {"spare_lives", "failure_cost", "pauses", "exact_points"}
 
 
 @pytest.mark.slow

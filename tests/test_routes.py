@@ -124,7 +124,7 @@ def test_the_columns_of_cells_are_the_rooms_of_pitfall_which_look_alike():
     archive = Archive(RouteConfig(), 18, walker.start, 4500)
     search(archive, walker, 16)
     rooms_by_column = collections.defaultdict(set)
-    for (_, _, column), _, cells in archive.state_dict()["areas"]:
+    for (_, _, column, _), _, cells in archive.state_dict()["areas"]:
         for spot, _, _, saved, *_ in cells:
             if 0 < spot[3] < 17:  # seen above ground: a tunnel skips rooms
                 walker.restore(saved)
