@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import envs
 import models
@@ -130,6 +131,27 @@ def test_the_plain_gru_gives_the_fast_ones_numbers():
     with switch.fast_kernels(False):
         expected = gru(*inputs)
     torch.testing.assert_close(gru(*inputs), expected)
+
+
+@pytest.mark.parametrize("shape", [(16, 600), (32, 1, 600), (2, 64, 600)])
+def test_a_noisy_layer_halves_its_products_on_a_batch_and_gives_the_plain_numbers(shape, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", False)  # whose products torch does not count
+    layer = layers.NoisyLinear(600, 200, sigma0=0.5)
+    for sigma in (layer.weight_sigma, layer.bias_sigma):
+        sigma.data.normal_()
+    x = torch.randn(shape, requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    results, flops = [], []
+    for fast in (True, False):
+        torch.manual_seed(0)
+        with switch.fast_kernels(fast), FlopCounterMode(display=False) as counter:
+            output = layer.forward(x)  # the counter's module hooks refuse autograd.grad
+            weights = torch.arange(output.numel()).view_as(output).cos()
+            results.append([output, *torch.autograd.grad((output * weights).sum(), leaves)])
+        flops.append(counter.get_total_flops())
+    assert 2 * flops[0] == flops[1] > 0
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("whiten", [False, True])

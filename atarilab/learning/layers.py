@@ -13,6 +13,8 @@ from atarilab.learning import precision
 
 M = TypeVar("M", bound=nn.Module)
 
+_LEAST_ROWS_FOR_ONE_PRODUCT = 16
+
 
 def orthogonal(module: M, gain: float = 2**0.5) -> M:
     """Gives every dense and convolutional layer in `module` orthogonal weights times `gain`, and zero biases.
@@ -107,10 +109,17 @@ class GRU(nn.Module):
         return torch.stack(outputs), state
 
 
+def _one_product_pays(x: Tensor) -> bool:
+    """Whether building the noisy weights costs less than a second product with `x`. On a CPU in float32, it can."""
+    many_rows = x.numel() >= _LEAST_ROWS_FOR_ONE_PRODUCT * x.shape[-1]
+    return many_rows and switch.enabled and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
 class NoisyLinear(Linear):
     """A dense layer with learned, factorised noise (Fortunato et al., 2018). In eval mode there is no noise.
 
-    Each pass draws one noise for its whole batch. The noise scales the input and output, so no matrix is built of it.
+    Each pass draws one noise for its whole batch:
+    y = (weight + weight_sigma * outer(noise_out, noise_in)) x + bias + bias_sigma * noise_out
     """
 
     holds_noise = False
@@ -122,13 +131,16 @@ class NoisyLinear(Linear):
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / inputs**0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        mean = super().forward(x)
         if not self.training:
-            return mean
+            return super().forward(x)
         if not self.holds_noise:
             normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
             self._noise = normal.abs().sqrt().copysign(normal)
         noise_in, noise_out = self._noise.split([self.in_features, self.out_features])
+        if _one_product_pays(x):
+            weight = self.weight.addcmul(self.weight_sigma * noise_in, noise_out[:, None])
+            return linear(x, weight, self.bias.addcmul(self.bias_sigma, noise_out))
+        mean = super().forward(x)
         return mean.addcmul(linear(x * noise_in, self.weight_sigma, self.bias_sigma), noise_out)
 
 
