@@ -19,11 +19,14 @@ from benchmarks import a3c, dqn, measure, rnd
 
 TURN_SECONDS = 0.25
 POLLS_PER_TURN = 5
+DER_FLAGS = "--log-steps 400 --eval-steps 0 --learning-starts 300 --total-steps 1200"
 COMMANDS = {
     # Each is timed from its first log point to its last.
     "rnd": f"train_rnd.py {rnd.FLAGS} --total-steps {rnd.BATCH * (1 + rnd.UPDATES)}",
     "dqn": f"train_dqn.py --config dqn {dqn.FLAGS} --total-steps {dqn.UNTIMED_STEPS + dqn.STEPS}",
     "rainbow": f"train_dqn.py --config rainbow {dqn.FLAGS} --total-steps {dqn.UNTIMED_STEPS + dqn.STEPS}",
+    "der": f"train_dqn.py --config der {DER_FLAGS}",
+    "der-n20": f"train_dqn.py --config der-n20 {DER_FLAGS}",
     "a3c": f"train_a3c.py {a3c.FLAGS} --workers 2 --total-steps {a3c.UNTIMED_STEPS + a3c.STEPS}",
 }
 
@@ -76,11 +79,11 @@ class Contestant:
                     getattr(process, method)()
 
 
-def race(checkouts: list[Path], command: str) -> list[float]:
-    """The steps/s of `command` in each checkout."""
+def race(entries: list[tuple[Path, str]]) -> list[float]:
+    """The steps/s of each command in its checkout."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         contestants = []
-        for index, checkout in enumerate(checkouts):
+        for index, (checkout, command) in enumerate(entries):
             contestant = Contestant(checkout, command, Path(folder, str(index)))
             stack.callback(contestant.tell_all, "kill")
             contestants.append(contestant)
@@ -95,12 +98,13 @@ def race(checkouts: list[Path], command: str) -> list[float]:
         return [contestant.steps_per_s for contestant in contestants]
 
 
-def main(other: tyro.conf.Positional[Path], only: tuple[str, ...] = tuple(COMMANDS)) -> None:
+def main(other: tyro.conf.Positional[Path], only: tuple[str, ...] = tuple(COMMANDS), flags_here: str = "") -> None:
     """Runs the commands of the rnd, dqn and a3c benchmarks in both checkouts.
 
     Args:
         other: The folder of the other checkout.
-        only: Any of rnd, dqn, rainbow and a3c.
+        only: Any of rnd, dqn, rainbow, der, der-n20 and a3c.
+        flags_here: Added to the commands in this checkout alone, as in --flags-here=--bf16.
     """
     if not (other / "train_rnd.py").is_file():
         raise UsageError(f"{other} is no checkout of atarilab. Make one: git worktree add FOLDER COMMIT")
@@ -108,7 +112,7 @@ def main(other: tyro.conf.Positional[Path], only: tuple[str, ...] = tuple(COMMAN
         raise UsageError(f"--only {name} is no benchmark. They are {', '.join(COMMANDS)}.")
     measure.print_machine()
     for name in only:
-        theirs, ours = race([other, measure.ROOT], COMMANDS[name])
+        theirs, ours = race([(other, COMMANDS[name]), (measure.ROOT, f"{COMMANDS[name]} {flags_here}")])
         print(f"{name:<10}{theirs:>8,.1f} steps/s there{ours:>10,.1f} here ({ours / theirs:.2f}x)", flush=True)
 
 
