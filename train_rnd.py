@@ -24,7 +24,7 @@ from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, P
 from atarilab.environments import games
 from atarilab.environments.games import Game
 from atarilab.environments.vector import TRAINING, WARM_UP, Spaces, Steps, VectorEnv, env_seeds, probe
-from atarilab.errors import UsageError, exit_status
+from atarilab.errors import UsageError, exit_status, say
 from atarilab.exploration import catalogue
 from atarilab.exploration.on_policy import RolloutBonus
 from atarilab.exploration.settings import BonusConfig
@@ -454,6 +454,8 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
             )
             if played:
                 agent.teacher.adopt(max(game.score for game in played))
+                steps = sum(game.length for game in played)
+                say(f"Teacher     scored up to {agent.teacher.best_score:,.0f} in {steps:,} uncounted steps")
         for _ in run.phase("warm-up", config.warmup_steps, actor.warmup_left):
             actor.warm_up()
         run.start_training()

@@ -119,9 +119,7 @@ class Config(settings.RouteConfig, models.EncoderConfig, envs.EnvConfig, Evaluat
 
     def _flag_for_convolutions(self) -> str:
         """One that is set and would do nothing with tiles, if any."""
-        if self.frame_size == 0:  # as in the saved settings of any run with tiles
-            return ""
-        if self.frame_size != envs.EnvConfig.frame_size:
+        if self.frame_size not in (0, envs.EnvConfig.frame_size):
             return f"--frame-size {self.frame_size}"
         if self.frame_stack > tiles.SCREENS:
             return f"--frame-stack {self.frame_stack}"

@@ -99,7 +99,9 @@ def race(entries: list[tuple[Path, str]]) -> list[float]:
 
 
 def main(other: tyro.conf.Positional[Path], only: tuple[str, ...] = tuple(COMMANDS), flags_here: str = "") -> None:
-    """Runs the commands of the rnd, dqn and a3c benchmarks in both checkouts.
+    """Runs the commands of the rnd, dqn and a3c benchmarks in both checkouts, and two data-efficient Rainbows.
+
+    Each checkout reads its own presets. The der of release 0.1.0 is a larger network, and its der-n20 the same one.
 
     Args:
         other: The folder of the other checkout.

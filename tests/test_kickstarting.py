@@ -46,7 +46,9 @@ def test_rnd_is_taught_by_a_route_agent_with_no_other_flag_and_resumes_exactly(c
     for folder in ("run", "unbroken"):
         train_rnd.main([*flags, folder])
     assert_same_run(Path("run"), Path("unbroken"))
-    capsys.readouterr()
+    printed = capsys.readouterr()
+    assert "scored up to 100 in 880 uncounted steps" in printed.out
+    assert "reads only even rows" in printed.out
     other_game = ["--init-from", str(source), "--env", "pong"]
     assert "knows the screens of montezuma_revenge only" in refusal(train_rnd.main, other_game, capsys)
     teacher = latest("run").parts["teacher"]

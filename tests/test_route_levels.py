@@ -12,7 +12,7 @@ from atarilab.routes.archive import Archive
 from atarilab.routes.cell_features import LEVEL
 from atarilab.routes.curriculum import Curriculum
 from atarilab.routes.finding import Finder
-from atarilab.routes.practice import Outcome, Practice
+from atarilab.routes.practice import Outcome, Practice, Start
 from atarilab.routes.settings import RouteConfig
 from atarilab.routes.shortening import Shortener
 from atarilab.routes.tracking import Progress
@@ -168,3 +168,37 @@ def test_the_search_and_the_shortening_get_through_a_level_s_end():
     assert shortener.reached_end
     assert len(shortener.best()) < len(route)
     assert course.replay(game, shortener.best())[-1].features.level == 1
+
+
+@pytest.mark.parametrize(
+    ("reached", "whole", "expected"),
+    [(LEVEL, LEVEL + 900, LEVEL + 900), (LEVEL + 500, LEVEL + 900, LEVEL + 500), (LEVEL, 2 * LEVEL, 2 * LEVEL)],
+)
+def test_an_unfinished_shortening_keeps_every_level_and_half_of_the_last_one_s_points(reached, whole, expected):
+    route = [at(5 * i, points=points, scene=bytes([i])) for i, points in enumerate([0, 0, reached, reached, whole])]
+    shortener = Shortener(RouteConfig(), 18, bytes(5), [course.Step(place, b"", np.zeros(1)) for place in route])
+    state = shortener.state_dict()
+    way = 2, 3.0, (1, 3), b"", reached, 0
+    branches = [*state["paths"]["branches"], (*paths.ROOT, bytes(3))]
+    shortener.load_state_dict(state | {"ways": [*state["ways"], way], "paths": {"branches": branches}})
+    assert shortener.points == expected
+
+
+def test_the_stages_and_the_sweep_of_a_release_run_load_past_a_level_s_end():
+    steps = course.replay(walker(), WITH_A_JEWEL)
+    as_released = course.Course.of(steps, with_finales=False)
+    last = as_released.end - 1
+    assert last > course.Course.of(steps).end
+    step = steps[as_released.indices[last]]
+    stages = len(as_released.indices[8:-1:8]) + 1
+    own = [[] for _ in range(stages)]
+    own[last // 8].append(tuple(Start.of(last, 1000, step.state, 0, step.obs)))
+    curriculum = Curriculum(WITH_A_JEWEL, steps, 1.0)
+    curriculum.load_state_dict({"own": own, "failures": [0.5] * stages, "tries": [4.0] * stages})
+    assert Start(*curriculum.state_dict()["own"][last // 8][0]).points == LEVEL
+    shortener = Shortener(RouteConfig(), 18, WITH_A_JEWEL, steps)
+    ways = [(last, 9.0, (0, 1), step.state, 1000, 0)]
+    shortener.load_state_dict({"ways": ways, "paths": shortener.state_dict()["paths"], "sweep": [last, 0, 0]})
+    resumed = Shortener(RouteConfig(), 18, WITH_A_JEWEL, steps)
+    resumed.load_state_dict(shortener.state_dict())
+    assert {plan.points for plan in resumed.plan(4, np.random.default_rng(0))} == {LEVEL}

@@ -194,7 +194,9 @@ def test_practice_hands_over_what_the_policy_would_read_in_a_whole_game():
     assert np.array_equal([env.step(action)[0] for action in DITHERING[1:12]][-1], tiles.read(known, screens[-1]))
 
 
-@pytest.mark.parametrize("setting", [{"frame_size": 44}, {"frame_stack": 5}, {"pad_frames": "on"}])
+@pytest.mark.parametrize(
+    "setting", [{"frame_size": 44}, {"frame_stack": 5}, {"pad_frames": "on"}, {"frame_size": 0, "frame_stack": 5}]
+)
 def test_tiles_take_whole_screens_and_a_setting_that_they_would_ignore_takes_convolutions(setting, capsys):
     assert train_route.Config(encoder="tiles").frame_size == 0
     assert train_route.Config(encoder="tiles", **setting).encoder == "small"

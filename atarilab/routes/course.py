@@ -93,9 +93,16 @@ class Course:
     as where one jump passes the rope that a later one catches.
 
     The scene in which a level ends is its finale, and has one waypoint. A bonus there may be taken in any way.
+    The runs of release 0.1.0 number their waypoints without that: `with_finales` is False.
     """
 
-    def __init__(self, route: Sequence[CellFeatures], lives_lost: Sequence[int] = (), by_heading: bool = False) -> None:
+    def __init__(
+        self,
+        route: Sequence[CellFeatures],
+        lives_lost: Sequence[int] = (),
+        by_heading: bool = False,
+        with_finales: bool = True,
+    ) -> None:
         lives_lost = lives_lost or [0] * len(route)
         motions = np.array([_motion((one.x, one.y), other) for one, other in itertools.pairwise([route[0], *route])])
         headings = np.sign(motions[:, 2:]) * (abs(motions[:, 2:]) > 1) * by_heading  # a sprite's centre wobbles
@@ -104,7 +111,7 @@ class Course:
         """Each waypoint's place in the route."""
         while self.indices[-1] < len(route) - 1:
             self.indices.append(last_visits[self.indices[-1] + 1])
-        finales = {one.scene for one, other in itertools.pairwise(route) if other.level > one.level}
+        finales = {one.scene for one, other in itertools.pairwise(route) if with_finales and other.level > one.level}
         for scene in finales:
             inside = [index for index in self.indices if route[index].scene == scene]
             self.indices = [index for index in self.indices if index not in inside[1:]]
@@ -129,9 +136,14 @@ class Course:
                 self._near[x + dx, y + dy].append(number)
 
     @classmethod
-    def of(cls, steps: Sequence[Step], by_heading: bool = False) -> Self:
+    def of(cls, steps: Sequence[Step], by_heading: bool = False, with_finales: bool = True) -> Self:
         """From what `replay` gave."""
-        return cls([step.features for step in steps], [step.lives_lost for step in steps], by_heading)
+        return cls([step.features for step in steps], [step.lives_lost for step in steps], by_heading, with_finales)
+
+    def counted_by_level(self, points: int, number: int) -> int:
+        """The points of a state that was saved at that waypoint. Release 0.1.0 counted on through a level's end."""
+        waypoint = self.waypoints[number]
+        return waypoint.points if waypoint.level > points // cell_features.LEVEL else points
 
     def lives_spent_at(self, number: int) -> range:
         """Those that the route spends just ahead of that waypoint or not long before it, counted from 1."""

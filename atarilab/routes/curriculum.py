@@ -24,7 +24,7 @@ class Curriculum:
     """Keeps each stage's rate of failure, and states to start it in."""
 
     def __init__(self, actions: bytes, steps: Sequence[Step], own_share: float, by_heading: bool = False) -> None:
-        self.course = Course.of(steps, by_heading)
+        self.course = Course.of(steps, by_heading, with_finales=by_heading)  # the release's stages had neither
         self._own_share = own_share
         indices = [0, *self.course.indices[STAGE:-1:STAGE]]
         self._routes = [
@@ -121,7 +121,10 @@ class Curriculum:
         return {"own": own} | {name: values.tolist() for name, values in counts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._own = [[Start(*start) for start in starts] for starts in state["own"]]
+        def restored(start: Start) -> Start:
+            return start._replace(points=self.course.counted_by_level(start.points, start.progress))
+
+        self._own = [[restored(Start(*start)) for start in starts] for starts in state["own"]]
         self._failures[:] = state["failures"]
         self._tries[:] = state["tries"]
         self._endings[:] = state.get("endings", 0)  # older checkpoints lack them

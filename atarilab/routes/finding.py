@@ -191,7 +191,8 @@ class Finder:
             note("--shorten-steps ran out, so the route is cut off or left as found. Give a new run more of them.")
         self._follow(shortener.best() if shortener.points > self._to_beat else self._draft, shortener.points)
         if 0 < self._game.config.max_episode_steps < len(self.actions):
-            note("the route outlasts a game, so no game reaches its end. Give a new run more --shorten-steps.")
+            flag = "--max-episode-steps" if shortener.reached_end else "--shorten-steps"
+            note(f"the route outlasts a game, so no game reaches its end. Give a new run more {flag}.")
         return self._announce("shortened", self.actions, self.steps[-1].features.points)
 
     def _announce(self, verb: str, actions: bytes, points: int) -> int:

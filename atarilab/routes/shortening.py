@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atarilab.routes import course, paths
+from atarilab.routes.cell_features import LEVEL
 from atarilab.routes.scout import SURVIVAL, Plan, Trajectory
 from atarilab.routes.settings import RouteConfig
 
@@ -50,7 +51,9 @@ class Shortener:
         self._config = config
         self._num_actions = num_actions
         self._actions = actions
-        self._course = course.Course.of(steps)
+        self._steps = steps
+        self._with_finales = True
+        self._take_course()
         self._paths = paths.Paths()
         self._first = max(bisect.bisect_left(self._course.indices, kept, hi=self._course.end) - 1, 0)
         if kept and steps[kept - 1].features.level > self._course.waypoints[self._first].level:
@@ -59,11 +62,14 @@ class Shortener:
         path = self._paths.branch(paths.ROOT, actions[: index + 1]), index + 1
         features, state, _, lives_lost = steps[index]
         self._ways = {self._first: _Way(0.0, path, state, features.points, actions[index], lives_lost)}
-        self._without_loops = bytes(actions[i + 1] for i in self._course.indices[:-1])
         self._sweep = self._first
         self._waited = 0
         self._spent = 0
         self._origins: list[tuple[int, _Way]] = []
+
+    def _take_course(self) -> None:
+        self._course = course.Course.of(self._steps, with_finales=self._with_finales)
+        self._without_loops = bytes(self._actions[i + 1] for i in self._course.indices[:-1])
 
     @property
     def done(self) -> bool:
@@ -148,7 +154,7 @@ class Shortener:
         return self._outcome()[0]
 
     def _outcome(self) -> tuple[bytes, int]:
-        """An unfinished sweep gives the way to its last points, unless that would lose over half of them."""
+        """An unfinished sweep gives the way to its last points, unless that would lose a level or over half of them."""
         whole = self._course.waypoints[-1].points
         ways = list(self._ways.values())
         if self.reached_end:
@@ -156,6 +162,7 @@ class Shortener:
         else:
             way = min(ways, key=lambda way: (-way.points, way.cost))
             before = self._course.waypoints[self._first].points if self._first else 0
+            before = max(before, self._course.waypoints[-1].level * LEVEL)
             if not 0 < whole - before <= 2 * (way.points - before):
                 return self._actions, whole
         actions = self._paths.actions(way.path)
@@ -167,9 +174,14 @@ class Shortener:
 
     def state_dict(self) -> dict[str, Any]:
         ways = [(number, *way) for number, way in self._ways.items()]
-        return {"ways": ways, "paths": self._paths.state_dict(), "sweep": [self._sweep, self._waited, self._spent]}
+        sweep = [self._sweep, self._waited, self._spent]
+        return {"ways": ways, "paths": self._paths.state_dict(), "sweep": sweep, "with_finales": self._with_finales}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._with_finales = state.get("with_finales", False)
+        self._take_course()
         self._ways = {number: _Way(*way) for number, *way in state["ways"]}
+        for number, way in self._ways.items():
+            self._ways[number] = way._replace(points=self._course.counted_by_level(way.points, number))
         self._sweep, self._waited, self._spent = state["sweep"]
         self._paths.load_state_dict(state["paths"])

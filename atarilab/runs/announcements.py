@@ -84,8 +84,10 @@ def pads_frames(networks: Mapping[str, nn.Module]) -> bool:
 def note_unread_pixels(networks: Mapping[str, nn.Module], can_pad: bool) -> None:
     """Names each network that is blind to the edge of its frames, or pads them so as not to be."""
     for name, network in networks.items():
-        if any(isinstance(module, TileEncoder) for module in network.modules()):
+        for tiles in [module for module in network.modules() if isinstance(module, TileEncoder)][:1]:
             _note(f"the {name} reads tiles: beyond 32 pixels from the player, it sees only the scene and the score.")
+            if tiles.landmarks and tiles.landmarks.row_step > 1:
+                _note(f"the {name} reads only even rows, like the agent that it comes from. A new route run reads all.")
         for encoder in _image_encoders(network)[:1]:
             _, height, width = encoder.shape
             rows, columns = encoder.extent
