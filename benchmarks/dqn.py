@@ -1,7 +1,9 @@
 """train_dqn.py beside Stable-Baselines3's DQN, and OPIQ beside plain DQN: training steps/s."""
 
+import torch
 import tyro
 
+from atarilab.learning import precision
 from benchmarks import measure
 
 UNTIMED_STEPS = 800
@@ -20,7 +22,10 @@ def main(steps: int = STEPS) -> None:
     peer = measure.peer("sb3", "dqn", 1, steps)
     measure.print_row("Stable-Baselines3 DQN", peer, peer)
     flags = f"{FLAGS} --total-steps {UNTIMED_STEPS + steps}"
-    for preset in ("dqn", "rainbow", "rainbow --bf16"):
+    presets = ["dqn", "rainbow"]
+    if torch.cuda.is_available() or precision.cpu_has_bfloat16():
+        presets.append("rainbow --bf16")
+    for preset in presets:
         ours = measure.trainer("train_dqn.py", f"--config {preset} {flags}", after_step=UNTIMED_STEPS)
         measure.print_row(f"train_dqn.py {preset}", ours, peer)
     flags += " --env montezuma_revenge"
