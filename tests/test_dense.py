@@ -26,6 +26,29 @@ def test_outputs_and_gradients(shape, with_bias, way, monkeypatch):
         assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("rows", [1, 2, 32, 65])
+@pytest.mark.parametrize("way", ["OneDnn", "Transposed"])
+def test_a_large_weight_gives_the_same_numbers_with_and_without_a_gradient(rows, way, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", way == "OneDnn")
+    leaves = [torch.randn(size, requires_grad=True) for size in [(rows, 1, 2048), (512, 2048), (512,)]]
+    results = []
+    for function, dtype in ((dense.linear, torch.float32), (F.linear, torch.float64)):
+        output = function(*(leaf.to(dtype) for leaf in leaves))
+        weights = torch.arange(output.numel()).view_as(output).cos()
+        results.append([output.float(), *torch.autograd.grad((output * weights).sum(), leaves)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() <= 1e-5 * expected.norm()
+    with torch.no_grad():
+        assert dense.linear(*leaves).equal(results[0][0])
+
+
+def test_one_row_goes_to_onednn_only_with_a_weight_too_large_for_the_cache(monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", True)
+    x = torch.randn(1, 2048, requires_grad=True)
+    assert "OneDnn" in dense.linear(x, torch.randn(512, 2048)).grad_fn.name()
+    assert "OneDnn" not in dense.linear(x, torch.randn(256, 2048)).grad_fn.name()
+
+
 def test_padding_leaves_few_shapes_and_wastes_at_most_a_quarter(monkeypatch):
     monkeypatch.setattr(dense, "use_onednn", True)
     sizes = {rows: dense.padded(rows) for rows in range(1, 100_000)}

@@ -154,6 +154,24 @@ def test_a_noisy_layer_halves_its_products_on_a_batch_and_gives_the_plain_number
         assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
+@pytest.mark.skipif(not dense.AVAILABLE, reason="needs oneDNN")
+@pytest.mark.parametrize(("rows", "builds"), [(1, False), (32, False), (65, True)])
+def test_a_large_noisy_layer_builds_no_weights_where_onednn_streams_them(rows, builds, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", True)
+    layer = layers.NoisyLinear(2048, 512, sigma0=0.5)
+    x = torch.randn(rows, 2048, requires_grad=True)
+    results = []
+    for fast in (True, False):
+        torch.manual_seed(0)
+        with switch.fast_kernels(fast):
+            output = layer(x)
+        assert ("OneDnn" in output.grad_fn.name()) == (fast and builds)  # else the noise is added last
+        weights = torch.arange(output.numel()).view_as(output).cos()
+        results.append([output, *torch.autograd.grad((output * weights).sum(), [x, *layer.parameters()])])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() <= 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("whiten", [False, True])
 def test_padded_frames_give_the_same_numbers_on_either_path(frames, whiten):
     images = frames[:, :, :82, :81]

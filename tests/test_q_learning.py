@@ -115,6 +115,14 @@ def test_a_noisy_layer_equals_one_that_builds_its_noise_matrix():
     torch.testing.assert_close(layer.eval()(x), x @ layer.weight.T + layer.bias)
 
 
+def test_noise_is_the_signed_root_of_any_draw_and_of_zero_too(monkeypatch):
+    layer = layers.NoisyLinear(1, 5, sigma0=1.0)
+    for weight in (layer.weight, layer.bias):
+        weight.data.zero_()
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: torch.tensor([1.0, 0.0, -0.0, 4.0, -9.0, 1e-20]))
+    torch.testing.assert_close(layer(torch.zeros(1, 1))[0], torch.tensor([0, 0, 2, -3, 1e-10]), atol=0, rtol=1e-6)
+
+
 def test_dueling_joins_c51s_logits_atom_by_atom():
     network, obs = make_agent(noisy=False).online, torch.randn(2, 4)
     features = network.encoder(obs)

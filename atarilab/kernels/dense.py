@@ -38,6 +38,24 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def streams_weight(rows: int, weight: Tensor) -> bool:
+    """Whether oneDNN takes this product in one pass over `weight`, for little more than it costs to read it."""
+    return use_onednn and 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not streams_weight(len(x), weight):
+        return _product(x, weight, bias)
+    # oneDNN copies its second factor into blocks, so that should be the small one.
+    output = _product(weight, x).T.contiguous()
+    return output if bias is None else output.add_(bias)
+
+
+def _transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = torch.mm(weight, x.T).T.contiguous()
+    return output if bias is None else output.add_(bias)
+
+
 def _plain_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad
@@ -48,11 +66,7 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        if not (1 < len(x) <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT):
-            return _product(x, weight, bias)
-        # oneDNN copies its second factor into blocks, so that should be the small one.
-        output = _product(weight, x).T.contiguous()
-        return output if bias is None else output.add_(bias)
+        return _onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -73,8 +87,7 @@ class _TransposedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        output = torch.mm(weight, x.T).T.contiguous()
-        return output if bias is None else output.add_(bias)
+        return _transposed_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,12 +97,15 @@ class _TransposedLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     rows = x.numel() // x.shape[-1]
-    large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
+    large = (rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS) or streams_weight(rows, weight)
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    function = _OneDnnLinear if use_onednn else _TransposedLinear
-    flat = function.apply(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
+    if torch.is_grad_enabled():
+        function = _OneDnnLinear.apply if use_onednn else _TransposedLinear.apply
+    else:
+        function = _onednn_linear if use_onednn else _transposed_linear
+    flat = function(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
     return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
 
 

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm
 
 from atarilab.kernels import switch
-from atarilab.kernels.dense import Linear, linear
+from atarilab.kernels.dense import Linear, linear, streams_weight
 from atarilab.learning import precision
 
 M = TypeVar("M", bound=nn.Module)
@@ -109,10 +109,17 @@ class GRU(nn.Module):
         return torch.stack(outputs), state
 
 
-def _one_product_pays(x: Tensor) -> bool:
+def _one_product_pays(x: Tensor, weight: Tensor) -> bool:
     """Whether building the noisy weights costs less than a second product with `x`. On a CPU in float32, it can."""
-    many_rows = x.numel() >= _LEAST_ROWS_FOR_ONE_PRODUCT * x.shape[-1]
-    return many_rows and switch.enabled and x.is_cpu and not torch.is_autocast_enabled("cpu")
+    rows = x.numel() // x.shape[-1]
+    if rows < _LEAST_ROWS_FOR_ONE_PRODUCT or streams_weight(rows, weight):
+        return False
+    return switch.enabled and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def _signed_root(x: Tensor) -> Tensor:
+    """sign(x) * sqrt(|x|), as x / sqrt(|x|): on a CPU, `sqrt` is a call to MKL, which is slow for so few numbers."""
+    return x * x.abs().clamp_min(torch.finfo(x.dtype).tiny).rsqrt()
 
 
 class NoisyLinear(Linear):
@@ -135,9 +142,10 @@ class NoisyLinear(Linear):
             return super().forward(x)
         if not self.holds_noise:
             normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
-            self._noise = normal.abs().sqrt().copysign(normal)
-        noise_in, noise_out = self._noise.split([self.in_features, self.out_features])
-        if _one_product_pays(x):
+            self._noise = _signed_root(normal)
+        noise_in = self._noise[: self.in_features]
+        noise_out = self._noise[self.in_features :]
+        if _one_product_pays(x, self.weight):
             weight = self.weight.addcmul(self.weight_sigma * noise_in, noise_out[:, None])
             return linear(x, weight, self.bias.addcmul(self.bias_sigma, noise_out))
         mean = super().forward(x)
