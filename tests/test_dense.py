@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from atarilab.kernels import dense
@@ -47,6 +48,28 @@ def test_one_row_goes_to_onednn_only_with_a_weight_too_large_for_the_cache(monke
     x = torch.randn(1, 2048, requires_grad=True)
     assert "OneDnn" in dense.linear(x, torch.randn(512, 2048)).grad_fn.name()
     assert "OneDnn" not in dense.linear(x, torch.randn(256, 2048)).grad_fn.name()
+    assert "OneDnn" not in dense.linear(x, torch.randn(512, 2049)[:, 1:]).grad_fn.name()
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((2048,), 512), ((1, 2048), 512), ((1, 1, 2048), 512), ((32, 2048), 512), ((32, 10**5), 1)]
+)
+@pytest.mark.parametrize("onednn", [False, True])
+def test_an_output_can_be_changed_in_place(shape, outputs, onednn, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", onednn)
+    x, weight = torch.randn(shape), torch.randn(outputs, shape[-1], requires_grad=True)
+    found, expected = (torch.autograd.grad(f(x, weight).mul_(2).sum(), weight) for f in (dense.linear, F.linear))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_forward_mode_gives_the_tangent(rows, with_gradient, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", True)
+    x, tangent, weight = torch.randn(rows, 2048), torch.randn(rows, 2048), torch.randn(512, 2048)
+    with torch.set_grad_enabled(with_gradient), forward_ad.dual_level():
+        found = forward_ad.unpack_dual(dense.linear(forward_ad.make_dual(x, tangent), weight)).tangent
+    torch.testing.assert_close(found, tangent @ weight.T, atol=1e-3, rtol=1e-4)
 
 
 def test_padding_leaves_few_shapes_and_wastes_at_most_a_quarter(monkeypatch):

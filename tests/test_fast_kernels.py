@@ -196,6 +196,8 @@ def test_the_flag_turns_every_fast_kernel_off_and_the_start_says_which_are_on(ca
     monkeypatch.delattr(convolutions, "first_convolution")
     monkeypatch.delattr(dense, "_OneDnnLinear")
     monkeypatch.delattr(dense, "_TransposedLinear")
+    monkeypatch.delattr(dense, "_onednn_linear")
+    monkeypatch.delattr(dense, "_transposed_linear")
     monkeypatch.delattr(layers.GRU, "_fast_forward")
     train_rnd.main([*arguments, "--no-fast-kernels"])
     assert "Kernels     plain torch" in capsys.readouterr().out

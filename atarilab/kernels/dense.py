@@ -43,17 +43,21 @@ def streams_weight(rows: int, weight: Tensor) -> bool:
     return use_onednn and 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT
 
 
+def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:
+    """[out, rows] -> [rows, out], plus the bias. It is never a view, which a ReLU could not change in place."""
+    output = columns.T.clone(memory_format=torch.contiguous_format)
+    return output if bias is None else output.add_(bias)
+
+
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not streams_weight(len(x), weight):
         return _product(x, weight, bias)
     # oneDNN copies its second factor into blocks, so that should be the small one.
-    output = _product(weight, x).T.contiguous()
-    return output if bias is None else output.add_(bias)
+    return _by_row(_product(weight, x), bias)
 
 
 def _transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output = torch.mm(weight, x.T).T.contiguous()
-    return output if bias is None else output.add_(bias)
+    return _by_row(torch.mm(weight, x.T), bias)
 
 
 def _plain_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,7 +101,8 @@ class _TransposedLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     rows = x.numel() // x.shape[-1]
-    large = (rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS) or streams_weight(rows, weight)
+    large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
+    large = large or (weight.is_contiguous() and streams_weight(rows, weight))  # copying a slice would cost more
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)

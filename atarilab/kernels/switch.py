@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 enabled = True
@@ -39,5 +40,7 @@ def is_exactly(module: nn.Module, *kinds: type[nn.Module]) -> bool:
 
 
 def is_eager() -> bool:
-    """False under torch.compile, torch.jit.trace and torch.func, which cannot follow NumPy or a custom backward."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    """False under torch.compile, tracing, torch.func and forward-mode AD, which cannot follow the kernels."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0

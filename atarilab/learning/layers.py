@@ -112,7 +112,7 @@ class GRU(nn.Module):
 def _one_product_pays(x: Tensor, weight: Tensor) -> bool:
     """Whether building the noisy weights costs less than a second product with `x`. On a CPU in float32, it can."""
     rows = x.numel() // x.shape[-1]
-    if rows < _LEAST_ROWS_FOR_ONE_PRODUCT or streams_weight(rows, weight):
+    if rows < _LEAST_ROWS_FOR_ONE_PRODUCT or (switch.is_eager() and streams_weight(rows, weight)):
         return False
     return switch.enabled and x.is_cpu and not torch.is_autocast_enabled("cpu")
 
