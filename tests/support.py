@@ -64,6 +64,19 @@ def same(a, b):
     return a == b
 
 
+def with_gradients(output, leaves):
+    """`output` in float32, and the gradients of a sum in which each of its entries has its own weight."""
+    weights = torch.arange(output.numel()).view_as(output).cos()
+    return [output.float(), *torch.autograd.grad((output * weights).sum(), leaves)]
+
+
+def assert_each_close(found, expected, tolerance):
+    """Each tensor's error is at most `tolerance` of the expected one's norm."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
 def assert_same_run(a, b):
     """Every part of the latest checkpoint but the clock, every game and every log point."""
     first, second = latest(a), latest(b)

@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+import support
 from atarilab.kernels import dense
 
 pytestmark = pytest.mark.skipif(not dense.AVAILABLE, reason="needs oneDNN")
@@ -20,11 +21,9 @@ def test_outputs_and_gradients(shape, with_bias, way, monkeypatch):
     for function, dtype in ((dense.linear, torch.float32), (F.linear, torch.float64)):
         x, weight, *bias = (leaf.to(dtype) for leaf in leaves)
         output = function(x, weight[:, 100:], *bias)  # a slice, as in the GRU
-        weights = torch.arange(output.numel()).view_as(output).cos()
-        results.append([output.float(), *torch.autograd.grad((output * weights).sum(), leaves)])
+        results.append(support.with_gradients(output, leaves))
     assert way in dense.linear(leaves[0].flatten(0, -2), leaves[1][:, 100:]).grad_fn.name()
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 1e-5 * expected.norm()
+    support.assert_each_close(*results, 1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 32, 65])
@@ -35,10 +34,8 @@ def test_a_large_weight_gives_the_same_numbers_with_and_without_a_gradient(rows,
     results = []
     for function, dtype in ((dense.linear, torch.float32), (F.linear, torch.float64)):
         output = function(*(leaf.to(dtype) for leaf in leaves))
-        weights = torch.arange(output.numel()).view_as(output).cos()
-        results.append([output.float(), *torch.autograd.grad((output * weights).sum(), leaves)])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 1e-5 * expected.norm()
+        results.append(support.with_gradients(output, leaves))
+    support.assert_each_close(*results, 1e-5)
     with torch.no_grad():
         assert dense.linear(*leaves).equal(results[0][0])
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import envs
 import models
+import support
 import train_rnd
 from atarilab.kernels import convolutions, dense, patches, switch
 from atarilab.learning import layers, normalisers
@@ -75,9 +76,7 @@ def test_an_edited_encoder_computes_what_its_modules_do(frames, edit, batch):
     results = []
     for output in (encoder(images), encoder.layers(images / 255).permute(0, 2, 3, 1).flatten(1)):
         results.append([output, *torch.autograd.grad(output.square().sum(), list(encoder.parameters()))])
-    for found, expected in zip(*results, strict=True):
-        assert found.shape == expected.shape
-        assert (found - expected).norm() <= 1e-3 * expected.norm()
+    support.assert_each_close(*results, 1e-3)
 
 
 def test_the_fast_path_stops_at_the_first_layer_that_it_does_not_know():
@@ -110,8 +109,7 @@ def test_a_second_backward_pass_gives_the_plain_gradient_of_a_gradient(frames, o
             weights = list(network.parameters())
             first = torch.autograd.grad(network(frames).q.square().sum(), weights, create_graph=True)
             results.append(torch.autograd.grad(sum(gradient.square().sum() for gradient in first), weights))
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 1e-3 * expected.norm()
+    support.assert_each_close(*results, 1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -146,12 +144,10 @@ def test_a_noisy_layer_halves_its_products_on_a_batch_and_gives_the_plain_number
         torch.manual_seed(0)
         with switch.fast_kernels(fast), FlopCounterMode(display=False) as counter:
             output = layer.forward(x)  # the counter's module hooks refuse autograd.grad
-            weights = torch.arange(output.numel()).view_as(output).cos()
-            results.append([output, *torch.autograd.grad((output * weights).sum(), leaves)])
+            results.append(support.with_gradients(output, leaves))
         flops.append(counter.get_total_flops())
     assert 2 * flops[0] == flops[1] > 0
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 1e-5 * expected.norm()
+    support.assert_each_close(*results, 1e-5)
 
 
 @pytest.mark.skipif(not dense.AVAILABLE, reason="needs oneDNN")
@@ -166,10 +162,8 @@ def test_a_large_noisy_layer_builds_no_weights_where_onednn_streams_them(rows, b
         with switch.fast_kernels(fast):
             output = layer(x)
         assert ("OneDnn" in output.grad_fn.name()) == (fast and builds)  # else the noise is added last
-        weights = torch.arange(output.numel()).view_as(output).cos()
-        results.append([output, *torch.autograd.grad((output * weights).sum(), [x, *layer.parameters()])])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 1e-5 * expected.norm()
+        results.append(support.with_gradients(output, [x, *layer.parameters()]))
+    support.assert_each_close(*results, 1e-5)
 
 
 @pytest.mark.parametrize("whiten", [False, True])
@@ -196,8 +190,6 @@ def test_the_flag_turns_every_fast_kernel_off_and_the_start_says_which_are_on(ca
     monkeypatch.delattr(convolutions, "first_convolution")
     monkeypatch.delattr(dense, "_OneDnnLinear")
     monkeypatch.delattr(dense, "_TransposedLinear")
-    monkeypatch.delattr(dense, "_onednn_linear")
-    monkeypatch.delattr(dense, "_transposed_linear")
     monkeypatch.delattr(layers.GRU, "_fast_forward")
     train_rnd.main([*arguments, "--no-fast-kernels"])
     assert "Kernels     plain torch" in capsys.readouterr().out

@@ -49,17 +49,6 @@ def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:
     return output if bias is None else output.add_(bias)
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not streams_weight(len(x), weight):
-        return _product(x, weight, bias)
-    # oneDNN copies its second factor into blocks, so that should be the small one.
-    return _by_row(_product(weight, x), bias)
-
-
-def _transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _by_row(torch.mm(weight, x.T), bias)
-
-
 def _plain_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad
@@ -70,7 +59,10 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn_linear(x, weight, bias)
+        if not streams_weight(len(x), weight):
+            return _product(x, weight, bias)
+        # oneDNN copies its second factor into blocks, so that should be the small one.
+        return _by_row(_product(weight, x), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -91,7 +83,7 @@ class _TransposedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _transposed_linear(x, weight, bias)
+        return _by_row(torch.mm(weight, x.T), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -106,11 +98,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    if torch.is_grad_enabled():
-        function = _OneDnnLinear.apply if use_onednn else _TransposedLinear.apply
-    else:
-        function = _onednn_linear if use_onednn else _transposed_linear
-    flat = function(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
+    function = _OneDnnLinear if use_onednn else _TransposedLinear
+    flat = function.apply(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
     return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
 
 
