@@ -186,7 +186,12 @@ def test_the_first_command_and_init_from_keep_a_released_network_unpadded():
 
 @pytest.mark.parametrize(
     ("name", "preset", "as_released"),
-    [("rnd", "ppo", "ppo --frame-size 42"), ("a3c", "fast", "fast --frame-size 42"), ("dqn", "der", "der-n10")],
+    [
+        ("rnd", "laptop", "laptop --predictor-share 0.25 --no-whiten-obs --no-normalise-advantages"),
+        ("rnd", "ppo", "ppo --frame-size 42"),
+        ("a3c", "fast", "fast --frame-size 42"),
+        ("dqn", "der", "der-n10"),
+    ],
 )
 def test_the_first_command_continues_a_run_whose_preset_has_changed(name, preset, as_released):
     script = launcher.load(f"train-{name}")

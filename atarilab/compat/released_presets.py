@@ -8,6 +8,7 @@ from typing import Any
 from atarilab.config import presets
 
 FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
+    ("rnd", "laptop"): {"predictor_share": 0.25, "whiten_obs": False, "normalise_advantages": False},
     ("rnd", "ppo"): {"frame_size": 42},
     ("a3c", "fast"): {"frame_size": 42},
     ("route", "quick"): {
