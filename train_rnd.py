@@ -479,16 +479,9 @@ def network_settings(checkpoint: checkpoints.Checkpoint) -> dict[str, Any]:
     policy = checkpoint.init_kwargs.get("policy", {})
     if "heads" not in policy:
         return {}
-    names = (
-        "frame_size",
-        "frame_stack",
-        "preprocess_pixels",
-        "policy",
-        "whiten_obs",
-        "whiten_clip",
-        "kickstart_weight",
-    )
+    names = "frame_size", "frame_stack", "preprocess_pixels", "policy", "whiten_clip", "kickstart_weight"
     settings = {name: checkpoint.config[name] for name in names if name in checkpoint.config}
+    settings["whiten_obs"] = bool(policy.get("whitening"))
     if checkpoint.algorithm == "route":  # RND's rewards alone would wear its route away
         settings["kickstart_weight"] = 1.0
     return settings | {"encoder": policy["encoder"], "heads": policy["heads"]}
