@@ -11,7 +11,7 @@ import train_rnd
 from atarilab.environments.vector import Spaces
 from atarilab.learning import kickstarting
 from atarilab.learning.rollout import Rollout
-from atarilab.runs import checkpoints
+from atarilab.runs import checkpoints, command_line
 from support import CPU, ROOT, assert_same_run, latest, points, refusal, stopping_at, undocumented
 
 
@@ -56,6 +56,16 @@ def test_rnd_is_taught_by_a_route_agent_with_no_other_flag_and_resumes_exactly(c
     assert teacher["network"]["actor.0.weight"].equal(checkpoints.read(source).parts["policy"]["actor.0.weight"])
     assert points("run")[-1]["loss/kickstart"] > 0
     assert undocumented(set(points("run")[-1])) == []
+
+
+@pytest.mark.parametrize("preset", ["laptop", "ppo", "smoke"])
+@pytest.mark.parametrize(("agent", "whitens"), [("montezuma-route", False), ("pong-ppo", True)])
+def test_the_policy_whitens_its_input_only_if_the_one_that_it_starts_from_did(preset, agent, whitens):
+    flags = ["--config", preset, "--init-from", str(ROOT / "pretrained" / f"{agent}.pt")]
+    config, _ = command_line.parse_trainer(
+        train_rnd.Config, "rnd", train_rnd.PRESETS, flags, "", train_rnd.network_settings
+    )
+    assert config.whiten_obs == whitens
 
 
 @pytest.mark.parametrize("flags", ["--kickstart-weight 1", "--encoder tiles"])

@@ -225,3 +225,11 @@ def test_a_released_script_takes_the_presets(name):
     }
     assert configs["smoke"].total_steps < script.Config.total_steps
     assert configs.get("der") == configs.get("der-n10")
+
+
+def test_a_released_script_on_the_laptop_preset_starts_from_a_route_agent():
+    script = launcher.import_file(unpack("scripts/train_rnd.py", "mine/train_rnd.py"))
+    shutil.copytree(ROOT / "configs", "mine/configs")
+    flags = "--config laptop --num-envs 2 --rollout-steps 4 --warmup-steps 2 --total-steps 8 --env-processes 1"
+    script.main([*flags.split(), "--run-dir", "run", "--init-from", str(ROOT / "pretrained/montezuma-route.pt")])
+    assert latest("run").step == 8

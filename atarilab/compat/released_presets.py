@@ -8,7 +8,12 @@ from typing import Any
 from atarilab.config import presets
 
 FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
-    ("rnd", "laptop"): {"predictor_share": 0.25, "whiten_obs": False, "normalise_advantages": False},
+    ("rnd", "laptop"): {
+        "predictor_share": 0.25,
+        "whiten_obs": False,
+        "normalise_advantages": False,
+        "kickstart_weight": 0.0,
+    },
     ("rnd", "ppo"): {"frame_size": 42},
     ("a3c", "fast"): {"frame_size": 42},
     ("route", "quick"): {
@@ -34,7 +39,7 @@ FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
         "epsilon_steps": 2000,
     },
 }
-"""By folder and preset."""
+"""By folder and preset. A script gets them if it lacks one of those settings, as a copy from that release does."""
 
 
 def _kept_by_run(former: Mapping[str, Any], run_dir: Path | None) -> dict[str, Any]:
