@@ -214,6 +214,19 @@ def test_the_first_command_continues_a_run_whose_preset_has_changed(name, preset
         parse(f"{preset} --run-dir run")
 
 
+def test_resuming_with_a_changed_preset_keeps_what_a_flag_had_set():
+    script = launcher.load("train-rnd")
+
+    def parse(flags):
+        return command_line.parse_trainer(script.Config, "rnd", script.PRESETS, flags.split(), "")[0]
+
+    run = unpack("runs/rnd", "run")
+    released_keys = presets.read_toml(run / "config.toml").keys()
+    then = parse("--config laptop --predictor-share 0.5 --no-whiten-obs --no-normalise-advantages --pad-frames off")
+    (run / "config.toml").write_text(tomli_w.dumps({key: then.values()[key] for key in released_keys}))
+    assert parse("--resume run --config laptop") == then
+
+
 @pytest.mark.parametrize("name", ["rnd", "dqn", "a3c", "route"])
 def test_a_released_script_takes_the_presets(name):
     script = launcher.import_file(unpack(f"scripts/train_{name}.py", f"mine/train_{name}.py"))

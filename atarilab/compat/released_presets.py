@@ -42,14 +42,15 @@ FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
 """By folder and preset. A script gets them if it lacks one of those settings, as a copy from that release does."""
 
 
-def _kept_by_run(former: Mapping[str, Any], run_dir: Path | None) -> dict[str, Any]:
-    """A flag may have replaced some of them. Only that release's runs are unpadded without being asked."""
+def _as_run_knew(values: dict[str, Any], former: Mapping[str, Any], run_dir: Path | None) -> dict[str, Any]:
+    """Only that release's runs are unpadded without being asked. A former value that a flag replaced is left out."""
     if run_dir is None or not (run_dir / "config.toml").is_file():
-        return {}
+        return values
     saved = presets.read_toml(run_dir / "config.toml")
     if not saved or saved.get("pad_frames", "off") != "off":
-        return {}
-    return {name: value for name, value in former.items() if saved.get(name, value) == value}
+        return values
+    replaced = {name for name, value in former.items() if saved.get(name, value) != value}
+    return {name: value for name, value in {**values, **former}.items() if name not in replaced}
 
 
 def adapter(config_class: Any, run_dir: Path | None) -> Callable[[Path, dict[str, Any]], dict[str, Any]]:
@@ -62,6 +63,6 @@ def adapter(config_class: Any, run_dir: Path | None) -> Callable[[Path, dict[str
         newer = former.keys() - {field.name for field in dataclasses.fields(config_class)}
         if newer:
             return {name: value for name, value in (values | former).items() if name not in newer}
-        return values | _kept_by_run(former, run_dir)
+        return _as_run_knew(values, former, run_dir)
 
     return adapt
