@@ -15,7 +15,7 @@ from atarilab.errors import UsageError
 from atarilab.kernels import dense, patches
 from atarilab.learning import normalisers
 from atarilab.runs import checkpoints
-from support import latest
+from support import assert_each_close, latest
 
 
 def plain(encoder, images, obs_normaliser):
@@ -34,8 +34,7 @@ def assert_equals_plain(encoder, images, obs_normaliser=None):
     for output in (encoder(images, obs_normaliser), plain(encoder, images, obs_normaliser)):
         weights = torch.linspace(-1, 1, output.numel()).view_as(output).cos()
         results.append([output.float(), *torch.autograd.grad((output * weights).sum(), list(encoder.parameters()))])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() <= 2e-3 * expected.norm()
+    assert_each_close(*results, 2e-3)
 
 
 @pytest.fixture(scope="module")

@@ -184,6 +184,19 @@ def test_the_first_command_and_init_from_keep_a_released_network_unpadded():
     assert list(curves.group(records.find([old, padded]))) == ["rnd pad_frames=off", "rnd pad_frames=on"]
 
 
+def parse(name, flags):
+    script = launcher.load(f"train-{name}")
+    return command_line.parse_trainer(script.Config, name, script.PRESETS, flags.split(), "")[0]
+
+
+def released_run(name, config):
+    """The folder `run`, with those of the config's settings that the release wrote."""
+    run = unpack(f"runs/{name}", "run")
+    released_keys = presets.read_toml(run / "config.toml").keys()
+    (run / "config.toml").write_text(tomli_w.dumps({key: config.values()[key] for key in released_keys}))
+    return run
+
+
 @pytest.mark.parametrize(
     ("name", "preset", "as_released"),
     [
@@ -195,36 +208,24 @@ def test_the_first_command_and_init_from_keep_a_released_network_unpadded():
 )
 def test_the_first_command_continues_a_run_whose_preset_has_changed(name, preset, as_released):
     script = launcher.load(f"train-{name}")
-
-    def parse(flags):
-        return command_line.parse_trainer(script.Config, name, script.PRESETS, f"--config {flags}".split(), "")[0]
-
-    run = unpack(f"runs/{name}", "run")
-    released_keys = presets.read_toml(run / "config.toml").keys()
-    then = parse(as_released)
-    (run / "config.toml").write_text(tomli_w.dumps({key: then.values()[key] for key in released_keys}))
+    then = parse(name, f"--config {as_released}")
+    run = released_run(name, then)
     Path("mine.toml").write_text(f'extends = "{preset}"')
     for spelling in (preset, script.PRESETS / f"{preset}.toml", "mine.toml"):
-        assert parse(f"{spelling} --run-dir run") == then
+        assert parse(name, f"--config {spelling} --run-dir run") == then
     Path("sweep.toml").write_text(f'trainer = "{name}"\nconfig = "{preset}"')
     assert script.Config.from_values(plan.read(Path("sweep.toml"), Path())[0].settings) == then
-    assert parse(f"{preset} --run-dir new") != then
+    assert parse(name, f"--config {preset} --run-dir new") != then
     (run / "config.toml").write_text(tomli_w.dumps(then.values()))  # as a run of today's has it
     with pytest.raises(UsageError, match="holds a run with other settings"):
-        parse(f"{preset} --run-dir run")
+        parse(name, f"--config {preset} --run-dir run")
 
 
 def test_resuming_with_a_changed_preset_keeps_what_a_flag_had_set():
-    script = launcher.load("train-rnd")
-
-    def parse(flags):
-        return command_line.parse_trainer(script.Config, "rnd", script.PRESETS, flags.split(), "")[0]
-
-    run = unpack("runs/rnd", "run")
-    released_keys = presets.read_toml(run / "config.toml").keys()
-    then = parse("--config laptop --predictor-share 0.5 --no-whiten-obs --no-normalise-advantages --pad-frames off")
-    (run / "config.toml").write_text(tomli_w.dumps({key: then.values()[key] for key in released_keys}))
-    assert parse("--resume run --config laptop") == then
+    flags = "--predictor-share 0.5 --no-whiten-obs --no-normalise-advantages --pad-frames off"
+    then = parse("rnd", f"--config laptop {flags}")
+    released_run("rnd", then)
+    assert parse("rnd", "--resume run --config laptop") == then
 
 
 @pytest.mark.parametrize("name", ["rnd", "dqn", "a3c", "route"])
@@ -238,6 +239,7 @@ def test_a_released_script_takes_the_presets(name):
     }
     assert configs["smoke"].total_steps < script.Config.total_steps
     assert configs.get("der") == configs.get("der-n10")
+    assert all(configs[preset].frame_size == 44 for preset in configs.keys() & {"ppo", "fast"})
 
 
 def test_a_released_script_on_the_laptop_preset_starts_from_a_route_agent():

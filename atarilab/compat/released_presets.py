@@ -8,12 +8,7 @@ from typing import Any
 from atarilab.config import presets
 
 FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
-    ("rnd", "laptop"): {
-        "predictor_share": 0.25,
-        "whiten_obs": False,
-        "normalise_advantages": False,
-        "kickstart_weight": 0.0,
-    },
+    ("rnd", "laptop"): {"predictor_share": 0.25, "whiten_obs": False, "normalise_advantages": False},
     ("rnd", "ppo"): {"frame_size": 42},
     ("a3c", "fast"): {"frame_size": 42},
     ("route", "quick"): {
@@ -39,7 +34,17 @@ FORMER_VALUES: dict[tuple[str, str], dict[str, Any]] = {
         "epsilon_steps": 2000,
     },
 }
-"""By folder and preset. A script gets them if it lacks one of those settings, as a copy from that release does."""
+"""By folder and preset."""
+
+NEWER_SETTING = {
+    ("rnd", "laptop"): "kickstart_weight",
+    ("route", "quick"): "gamma_waiting",
+    ("dqn", "der"): "shared_noise",
+}
+"""A script that lacks this setting is a copy from that release, and gets the preset's former values.
+
+`ppo` and `fast` are not listed: their former frame size hid part of the screen, so every script gets today's.
+"""
 
 
 def _as_run_knew(values: dict[str, Any], former: Mapping[str, Any], run_dir: Path | None) -> dict[str, Any]:
@@ -57,12 +62,13 @@ def adapter(config_class: Any, run_dir: Path | None) -> Callable[[Path, dict[str
     """For `presets.read_preset`: a preset's values as that script, and any run in `run_dir`, knew them."""
 
     def adapt(preset: Path, values: dict[str, Any]) -> dict[str, Any]:
-        former = FORMER_VALUES.get((preset.parent.name, preset.stem))
+        key = (preset.parent.name, preset.stem)
+        former = FORMER_VALUES.get(key)
         if not former:
             return values
-        newer = former.keys() - {field.name for field in dataclasses.fields(config_class)}
-        if newer:
-            return {name: value for name, value in (values | former).items() if name not in newer}
+        known = {field.name for field in dataclasses.fields(config_class)}
+        if key in NEWER_SETTING and NEWER_SETTING[key] not in known:
+            return {name: value for name, value in (values | former).items() if name in known or name not in former}
         return _as_run_knew(values, former, run_dir)
 
     return adapt
