@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atarilab.kernels import patches, switch
+from atarilab.kernels import patches, repeats, switch
 
 SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
 
@@ -52,7 +52,8 @@ def activation(slope: float) -> Callable[[Tensor], Tensor]:
 def can_share_patches(images: Tensor) -> bool:
     """Whether `patches.convolve` can take this batch, and may gain on it."""
     plain = images.is_cpu and not images.requires_grad and switch.is_eager()
-    return plain and len(images) >= SMALLEST_SHARED_BATCH
+    # On a small batch, it is the backward pass that repays the search.
+    return plain and len(images) >= (SMALLEST_SHARED_BATCH if torch.is_grad_enabled() else repeats.SMALL_BATCH + 1)
 
 
 def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
