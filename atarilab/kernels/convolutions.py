@@ -52,8 +52,9 @@ def activation(slope: float) -> Callable[[Tensor], Tensor]:
 def can_share_patches(images: Tensor) -> bool:
     """Whether `patches.convolve` can take this batch, and may gain on it."""
     plain = images.is_cpu and not images.requires_grad and switch.is_eager()
-    # On a small batch, it is the backward pass that repays the search.
-    return plain and len(images) >= (SMALLEST_SHARED_BATCH if torch.is_grad_enabled() else repeats.SMALL_BATCH + 1)
+    # A small batch without gradients comes from a replay or from separate games, and is faster dense.
+    repays_search = torch.is_grad_enabled() or len(images) > repeats.SMALL_BATCH
+    return plain and len(images) >= SMALLEST_SHARED_BATCH and repays_search
 
 
 def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:

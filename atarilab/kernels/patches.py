@@ -1,8 +1,8 @@
 """Convolutions that compute repeated patches once.
 
-Most of an Atari screen is the same in one sample of a batch as in another: in a rollout of Montezuma's Revenge,
-about 88% of the first layer's patches and 67% of the second's. Equal patches give equal outputs, so a layer can
-keep a table of distinct outputs and, for every sample and position, the number of its row. The result and its
+Most of an Atari screen is the same in one sample of a batch as in another. From one step of Montezuma's Revenge to the
+next, about 88% of the first layer's patches repeat, and 67% of the second's. Equal patches give equal outputs, so a
+layer can keep a table of distinct outputs and, for every sample and position, the number of its row. The result and its
 gradients are those of the dense convolution, up to the order of floating-point sums, for any batch in any order.
 
 This pays on a CPU only: it needs data-dependent shapes, which on a GPU would mean synchronising.

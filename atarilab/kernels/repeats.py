@@ -5,7 +5,10 @@ import math
 import numpy as np
 
 SMALL_BATCH = 48
-"""The most samples that are all compared with one another. A set of them must fit the 53 bits of a float64."""
+"""A batch of up to this many is compared in every pair, and only for a backward pass.
+
+It cannot pass 53: a set of samples is summed in a float64, with one bit for each.
+"""
 
 _LEAST_TILE_SIDE = 4  # pixels. Smaller tiles are too many to compare in pairs.
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # times 2^64. Its powers are the hash's multipliers.
@@ -81,7 +84,7 @@ def _equal_samples(tiles: np.ndarray) -> np.ndarray:
 
 
 class OfAnySample:
-    """The same, comparing every pair of a small batch. That suits a replay's batch, in which neighbours are unrelated.
+    """Compares the patches of every pair of samples. That suits a replay's batch, in which neighbours are unrelated.
 
     Two patches are equal if all of their tiles are. So a patch's set of equal samples is what its tiles' sets share.
     """
