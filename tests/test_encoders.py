@@ -12,7 +12,7 @@ import models
 import train_a3c
 import train_rnd
 from atarilab.errors import UsageError
-from atarilab.kernels import dense, patches, repeats
+from atarilab.kernels import dense, patches
 from atarilab.learning import normalisers
 from atarilab.runs import checkpoints
 from support import assert_each_close, latest
@@ -44,11 +44,9 @@ def montezuma():
     return torch.tensor(np.stack([env.step(a)[0] for a in np.random.default_rng(0).integers(18, size=40)][8:]))
 
 
-@pytest.mark.parametrize("small_batch", [0, repeats.SMALL_BATCH], ids=["neighbours", "pairs"])
 @pytest.mark.parametrize(("share", "onednn"), [(True, False), (True, dense.AVAILABLE), (False, False)])
 @pytest.mark.parametrize(("name", "channels", "whiten"), [("rnd", 4, False), ("nature", 1, True), ("small", 4, True)])
-def test_real_frames(montezuma, name, channels, whiten, share, onednn, small_batch, monkeypatch):
-    monkeypatch.setattr(repeats, "SMALL_BATCH", small_batch)
+def test_real_frames(montezuma, name, channels, whiten, share, onednn, monkeypatch):
     monkeypatch.setattr(dense, "use_onednn", onednn)
     images, obs_normaliser = montezuma[:, -channels:], normalisers.ObsNormaliser((1, 84, 84), 5) if whiten else None
     if obs_normaliser:
@@ -64,8 +62,7 @@ def test_real_frames(montezuma, name, channels, whiten, share, onednn, small_bat
 def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    count = random.choice([17, repeats.SMALL_BATCH + 1])  # one for each search
-    images = np.repeat(random.integers(256, size=(1, channels, height, width), dtype=np.uint8), count, 0)
+    images = np.repeat(random.integers(256, size=(1, channels, height, width), dtype=np.uint8), 17, 0)
     for _ in range(changes):
         images[tuple(random.integers(images.shape))] ^= 255
     assert_equals_plain(

@@ -94,7 +94,7 @@ def test_a_hook_fires_on_every_module_of_a_policy(frames, hook_all):
     for module in policy.modules():
         called = []
         register = nn.modules.module.register_module_forward_hook if hook_all else module.register_forward_hook
-        with register(lambda hooked, *_, called=called: called.append(hooked)):
+        with register(lambda hooked, *_, called=called: called.append(hooked)), torch.no_grad():
             policy(frames[None, :16], torch.zeros(16, 256), torch.zeros(1, 16, dtype=torch.bool))
         assert module in called
 
@@ -168,14 +168,14 @@ def test_a_large_noisy_layer_builds_no_weights_where_onednn_streams_them(rows, b
 
 @pytest.mark.parametrize("whiten", [False, True])
 def test_padded_frames_give_the_same_numbers_on_either_path(frames, whiten):
-    images = frames.repeat(2, 1, 1, 1)[:, :, :82, :81]
+    images = frames[:, :, :82, :81]
     encoder = models.make_encoder("small", images.shape[1:])
     obs_normaliser = normalisers.ObsNormaliser((1, 82, 81), 5) if whiten else None
     if whiten:
         obs_normaliser.observe(images)
     plain = copy.deepcopy(encoder.layers)
     padded = nn.functional.pad(obs_normaliser(images) if whiten else images / 255, (0, 3, 0, 2))
-    for batch in (2, 32, 64):
+    for batch in (2, 32):
         expected = plain(padded[:batch]).permute(0, 2, 3, 1).flatten(1)
         torch.testing.assert_close(encoder(images[:batch], obs_normaliser), expected, atol=1e-4, rtol=1e-4)
 

@@ -43,8 +43,7 @@ def _vector_env(script: Any, config: Any, num_envs: int) -> VectorEnv:
 
 def _rnd(policy: str) -> Compute:
     script = launcher.load("train-rnd")
-    # 64 samples, so that repeated patches are found as in a real update, and not as in a small batch.
-    sizes = {"num_envs": 4, "rollout_steps": 16, "minibatches": 1, "warmup_steps": 0, "predictor_share": 1.0}
+    sizes = {"num_envs": 2, "rollout_steps": 16, "minibatches": 1, "warmup_steps": 0, "predictor_share": 1.0}
     base = {"policy": policy, **sizes, **_STANDING_STILL}
     config = script.Config(**base)
     with _vector_env(script, config, config.num_envs) as vector_env, switch.fast_kernels(False):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atarilab.kernels import patches, repeats, switch
+from atarilab.kernels import patches, switch
 
 SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
 
@@ -52,9 +52,7 @@ def activation(slope: float) -> Callable[[Tensor], Tensor]:
 def can_share_patches(images: Tensor) -> bool:
     """Whether `patches.convolve` can take this batch, and may gain on it."""
     plain = images.is_cpu and not images.requires_grad and switch.is_eager()
-    # A small batch without gradients comes from a replay or from separate games, and is faster dense.
-    repays_search = torch.is_grad_enabled() or len(images) > repeats.SMALL_BATCH
-    return plain and len(images) >= SMALLEST_SHARED_BATCH and repays_search
+    return plain and len(images) >= SMALLEST_SHARED_BATCH
 
 
 def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
