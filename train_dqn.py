@@ -28,6 +28,7 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.kernels import patches
 from atarilab.learning import footprints, graphs, layers, optimisers, precision, q_heads, q_losses, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
@@ -272,7 +273,7 @@ class Agent:
         """
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
-        with precision.bfloat16(self.device, self.config.bf16):
+        with precision.bfloat16(self.device, self.config.bf16), patches.reusing_plans():
             fit, detached_q = self._loss(self, batch)  # a further term of the loss belongs in q_loss
         loss = (batch.weights * fit.loss).mean()
         loss.backward()

@@ -49,6 +49,17 @@ def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:
     return output if bias is None else output.add_(bias)
 
 
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not streams_weight(len(x), weight):
+        return _product(x, weight, bias)
+    # oneDNN copies its second factor into blocks, so that should be the small one.
+    return _by_row(_product(weight, x), bias)
+
+
+def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _by_row(torch.mm(weight, x.T), bias)
+
+
 def _plain_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad
@@ -59,10 +70,7 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        if not streams_weight(len(x), weight):
-            return _product(x, weight, bias)
-        # oneDNN copies its second factor into blocks, so that should be the small one.
-        return _by_row(_product(weight, x), bias)
+        return _by_onednn(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,7 +91,7 @@ class _TransposedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _by_row(torch.mm(weight, x.T), bias)
+        return _transposed(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,8 +106,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     pays = large and (use_onednn or rows in _TRANSPOSED_ROWS) and x.is_cpu and x.dtype == torch.float32
     if not (pays and switch.enabled and switch.is_eager()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    function = _OneDnnLinear if use_onednn else _TransposedLinear
-    flat = function.apply(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
+    if torch.is_grad_enabled():
+        function = _OneDnnLinear.apply if use_onednn else _TransposedLinear.apply
+    else:
+        function = _by_onednn if use_onednn else _transposed
+    flat = function(x.reshape(rows, -1).contiguous(), weight.contiguous(), bias)
     return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
 
 
