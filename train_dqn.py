@@ -6,9 +6,13 @@ With no preset, this runs the paper's settings, which need a GPU. On a CPU, star
 import copy
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
+
+# OpenMP's own default. utils would shorten it, which suits larger operations than these.
+os.environ.setdefault("GOMP_SPINCOUNT", "300000")
 
 import utils  # before torch
 
@@ -38,6 +42,7 @@ from atarilab.runs import command_line, folder
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.launch import Launch
 from atarilab.system import signals
+from atarilab.system.spinning import Spinning
 
 PRESETS = launcher.scripts_folder() / "configs" / "dqn"
 PROBED_STATES = 128  # in which a hidden unit must fire to count as alive
@@ -478,6 +483,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         run = launch.open_run(parts, agent.init_kwargs, utils.device_name(device))
         run.announce(envs.describe(config.env, config), footprint)
         warn_of_idle_settings(config)
+        spinning = launch.enter_context(Spinning(device))
         run.start_training()
         while run.active:
             if run.due(config.log_steps, config.eval_steps):
@@ -489,6 +495,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
                 games = learner.store(actions)
                 run.advance(config.num_envs, games)
             run.save_if_due()
+            spinning.adjust()
     return run.dir
 
 

@@ -70,6 +70,27 @@ def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     )
 
 
+def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_changes(montezuma, monkeypatch):
+    searches = []
+    search = patches._new_patches
+    monkeypatch.setattr(patches, "_new_patches", lambda *args: (searches.append(args), search(*args))[1])
+    images = montezuma.contiguous(memory_format=torch.channels_last)
+    online, target, other = (models.make_encoder(name, (4, 84, 84)) for name in ("nature", "nature", "der"))
+    obs_normaliser = normalisers.ObsNormaliser((1, 84, 84), 5)
+    obs_normaliser.observe(montezuma[:20])
+    with patches.reusing_plans():
+        assert_equals_plain(online, images, obs_normaliser)
+        assert_equals_plain(target, images)
+        assert len(searches) == 1
+        assert_equals_plain(other, images)
+        assert_equals_plain(online, images.flip(0))
+        images[3] = 255 - images[3]
+        assert_equals_plain(online, images)
+        assert len(searches) == 4
+    assert_equals_plain(online, images)
+    assert len(searches) == 5
+
+
 def test_small_frames_get_the_tiny_encoder_with_a_note_and_smaller_ones_are_refused(capsys):
     assert models.make_encoder("rnd", (1, 23, 23)).num_features == 400
     assert "tiny" in capsys.readouterr().err

@@ -36,9 +36,14 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (_CGROUPS / controllers / level for level in (inner, *inner.parents))
 
 
+def cpus() -> int:
+    """How many hardware threads this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def cores() -> int:
     """How many cores this process can keep busy. Under torchrun, the ranks on a machine share them out."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = cpus()
     for group in _control_groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
