@@ -6,17 +6,15 @@ With no preset, this runs the paper's settings, which need a GPU. On a CPU, star
 import copy
 import dataclasses
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-# OpenMP's own default. utils would shorten it, which suits larger operations than these.
-os.environ.setdefault("GOMP_SPINCOUNT", "300000")
+from atarilab.system import openmp
 
-import utils  # before torch
+with openmp.spin_count(300_000):  # OpenMP's default: these operations are too small to repay waking a thread
+    import utils  # before torch
 
-# isort: split
 import numpy as np
 import torch
 from torch import Tensor

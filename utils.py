@@ -8,11 +8,13 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-# Idle OpenMP threads spin for milliseconds by default, on the very cores that the emulators are about to need.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-
 import numpy as np
-import torch
+
+from atarilab.system import openmp
+
+# Idle OpenMP threads spin for milliseconds by default, on the very cores that the emulators are about to need.
+with openmp.spin_count(10_000):
+    import torch
 
 from atarilab.errors import UsageError, note
 from atarilab.learning import devices

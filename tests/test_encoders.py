@@ -10,12 +10,13 @@ from torch.nn import functional as F
 import envs
 import models
 import train_a3c
+import train_dqn
 import train_rnd
 from atarilab.errors import UsageError
 from atarilab.kernels import dense, patches
 from atarilab.learning import normalisers
 from atarilab.runs import checkpoints
-from support import assert_each_close, latest
+from support import CPU, assert_each_close, latest
 
 
 def plain(encoder, images, obs_normaliser):
@@ -74,7 +75,7 @@ def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_chan
     searches = []
     search = patches._new_patches
     monkeypatch.setattr(patches, "_new_patches", lambda *args: (searches.append(args), search(*args))[1])
-    images = montezuma.contiguous(memory_format=torch.channels_last)
+    images = montezuma.clone()
     online, target, other = (models.make_encoder(name, (4, 84, 84)) for name in ("nature", "nature", "der"))
     obs_normaliser = normalisers.ObsNormaliser((1, 84, 84), 5)
     obs_normaliser.observe(montezuma[:20])
@@ -89,6 +90,17 @@ def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_chan
         assert len(searches) == 4
     assert_equals_plain(online, images)
     assert len(searches) == 5
+
+
+@pytest.mark.parametrize("pad_frames", ["off", "on"])
+def test_an_update_of_double_dqn_searches_two_batches_for_its_three_passes(montezuma, pad_frames, monkeypatch):
+    searches = []
+    search = patches._new_patches
+    monkeypatch.setattr(patches, "_new_patches", lambda *args: (searches.append(args), search(*args))[1])
+    agent = train_dqn.Agent(train_dqn.Config(encoder="der", hidden=8, pad_frames=pad_frames), (4, 84, 84), 3, CPU)
+    ones = torch.ones(len(montezuma))
+    agent.update(montezuma, ones.long(), ones, ones, montezuma.flip(0), ones)
+    assert len(searches) == 2
 
 
 def test_small_frames_get_the_tiny_encoder_with_a_note_and_smaller_ones_are_refused(capsys):

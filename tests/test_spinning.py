@@ -1,6 +1,9 @@
 """Threads stop spinning while the cores are shared, and no result depends on it."""
 
 import itertools
+import os
+import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +14,11 @@ import pytest
 import torch
 
 import train_dqn
+from atarilab import launcher
 from atarilab.system import contention, machine, spinning
 from support import assert_same_run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
 
 
 def parked():
@@ -40,7 +46,7 @@ def test_spinning_stops_on_crowded_cores_and_resumes_on_free_ones(waits):
 
 
 @pytest.mark.parametrize(("threads", "teams"), [(1, 0), (2, 1)])
-def test_beside_a_gpu_threads_never_spin(waits, threads, teams):
+def test_beside_a_gpu_spinning_stays_off(waits, threads, teams):
     waits(itertools.repeat(0.0))
     torch.set_num_threads(threads)
     with spinning.Spinning(torch.device("cuda")) as beside_gpu:
@@ -48,7 +54,6 @@ def test_beside_a_gpu_threads_never_spin(waits, threads, teams):
         assert parked() == teams
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
 def test_the_parked_team_outnumbers_the_cpus_and_leaves_torchs_thread_count_alone(monkeypatch):
     monkeypatch.setattr(machine, "cpus", lambda: 12)
     torch.set_num_threads(3)
@@ -72,3 +77,16 @@ def test_a_run_that_stops_and_resumes_spinning_equals_one_that_does_not(waits, m
     assert set(teams[:40]) == {0}
     assert set(teams[40:]) == {0, 1}
     assert_same_run("free", "shared")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "own", "count"), [("train_dqn", None, "300000"), ("train_rnd", None, "10000"), ("train_dqn", "7", "7")]
+)
+def test_each_trainer_has_its_spin_count_and_leaves_none_for_its_children(script, own, count):
+    environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    environment |= {"OMP_DISPLAY_ENV": "verbose"} | ({"GOMP_SPINCOUNT": own} if own else {})
+    command = [sys.executable, "-c", f"import os, {script}; print(os.environ.get('GOMP_SPINCOUNT'))"]
+    result = subprocess.run(command, cwd=launcher.scripts_folder(), env=environment, capture_output=True, text=True)
+    assert re.findall(r"GOMP_SPINCOUNT = '(\d+)'", result.stderr)[0] == count
+    assert result.stdout.strip() == str(own)

@@ -24,12 +24,14 @@ _CODE = "from atarilab.checks import part; part.serve()"
 
 
 def _outcomes(part: str, device_name: str, seconds: float) -> Iterator[Outcome]:
+    kind, trainer = part.split("-")
+    if kind == "speed":
+        launcher.load(f"train-{trainer}")  # it sets how long torch's threads spin
     utils = launcher.load("utils")  # before torch
     from atarilab.checks import agreement, replays, resuming, speeds
 
     utils.set_up_threads()
     device = utils.pick_device(device_name)
-    kind, trainer = part.split("-")
     if trainer == "graphs":
         return replays.check(device)
     if kind == "speed":

@@ -17,6 +17,7 @@ from atarilab.environments.vector import VectorEnv, env_seeds, probe
 from atarilab.learning import hogwild
 from atarilab.system import machine
 from atarilab.system.contention import Contention
+from atarilab.system.spinning import Spinning
 
 PHASES = ("emulating", "acting", "updating")
 
@@ -115,7 +116,10 @@ def _dqn(device: torch.device, seconds: float, name: str) -> Outcome:
     script = launcher.load("train-dqn")
     config = script.Config(learning_starts=100, replay_size=50_000)
     clock = Clock(device)
-    with VectorEnv(script.envs.factory(config.env, config), config.num_envs) as vector_env:
+    with (
+        VectorEnv(script.envs.factory(config.env, config), config.num_envs) as vector_env,
+        Spinning(device) as spinning,
+    ):
         agent = script.Agent(config, vector_env.obs_shape, vector_env.num_actions, device)
         learner = script.Learner(agent, vector_env, script.make_replay(config, vector_env.obs_shape, device)[0])
         clock.watch(vector_env)
@@ -128,6 +132,7 @@ def _dqn(device: torch.device, seconds: float, name: str) -> Outcome:
                 with clock.phase("updating"):  # not waited for, as a GPU updates while the game steps
                     learner.learn(step)
                     learner.store(actions)
+                spinning.adjust()
 
         for _ in range(config.learning_starts // 4 + 10):
             four_steps()

@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from atarilab.kernels import dense
 
@@ -98,9 +99,9 @@ def _look_up(table: Tensor, rows: Tensor) -> Tensor:
     return table.index_select(0, rows.view(-1)).view(*rows.shape, -1)
 
 
-def _make_plan(images: Tensor, windows: Sequence[tuple[int, int]]) -> _Plan | None:
+def _make_plan(images: Tensor, padding: tuple[int, ...] | None, windows: Sequence[tuple[int, int]]) -> _Plan | None:
     """For as many layers as it pays, of these sizes and strides."""
-    pixels = images.permute(0, 2, 3, 1).contiguous().numpy()
+    pixels = (F.pad(images, padding) if padding else images).permute(0, 2, 3, 1).contiguous().numpy()
     new = _new_patches(pixels, *windows[0])
     if np.count_nonzero(new) > _FIRST_LAYER_LIMIT * new.size:
         return None
@@ -133,13 +134,13 @@ def _rows(new: np.ndarray) -> np.ndarray:
     return new.cumsum().reshape(new.shape) - 1
 
 
-def _plan(images: Tensor, convs: Sequence[nn.Conv2d]) -> _Plan | None:
+def _plan(images: Tensor, padding: tuple[int, ...] | None, convs: Sequence[nn.Conv2d]) -> _Plan | None:
     windows = [(conv.kernel_size[0], conv.stride[0]) for conv in convs]
     if _plans is None or images.is_inference():  # such a tensor does not count its changes
-        return _make_plan(images, windows)
-    key = id(images), images._version, *windows, images  # holding the batch keeps its id from being reused
+        return _make_plan(images, padding, windows)
+    key = id(images), images._version, padding, *windows, images  # holding the batch keeps its id from being reused
     if key not in _plans:
-        _plans[key] = _make_plan(images, windows)
+        _plans[key] = _make_plan(images, padding, windows)
     return _plans[key]
 
 
@@ -153,12 +154,14 @@ def convolve(
     convs: Sequence[nn.Conv2d],
     activation: Callable[[Tensor], Tensor],
     obs_normaliser: PixelNormaliser | None,
+    padding: tuple[int, ...] | None = None,
 ) -> tuple[Tensor, int] | None:
     """Applies leading `convs` (square, unpadded) to whitened or scaled bytes, each with `activation`, while it pays.
 
+    The images gain zeros first, if there is `padding` as `torch.nn.functional.pad` takes it.
     Returns the feature maps [B, C, h, w] and how many layers they have been through, or None if not even one pays.
     """
-    plan = _plan(images, convs)
+    plan = _plan(images, padding, convs)
     if plan is None:
         return None
     first, *later = convs

@@ -67,7 +67,7 @@ class ImageEncoder(nn.Module):
             by_pixel: patches.PixelNormaliser | None = obs_normaliser
             if obs_normaliser and self.padding:
                 by_pixel = convolutions.Padded(obs_normaliser, self.padding)
-            shared = patches.convolve(self._padded(images), convs, activation, by_pixel)
+            shared = patches.convolve(images, convs, activation, by_pixel, self.padding)
         if shared is None:
             x = self._padded(obs_normaliser(images) if obs_normaliser else images).to(convs[0].weight.dtype)
             shared = activation(convolutions.first_convolution(x, convs[0], 1.0 if obs_normaliser else 1 / 255)), 1

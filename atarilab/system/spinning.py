@@ -5,6 +5,7 @@ uses up a thread's turn on the core, and the others then wait for its next. GNU 
 But it all but stops spinning while it has more threads than it has CPUs, and threads that do nothing count.
 """
 
+import sys
 import threading
 import time
 from typing import Self
@@ -22,7 +23,7 @@ _FREE = 0.1
 class Spinning:
     """Inside its block, the threads spin only while their cores are free. No result depends on it.
 
-    When a GPU computes, they never spin: the cores are the emulators'.
+    When a GPU computes, spinning stays off: the cores are the emulators'.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -55,7 +56,7 @@ class Spinning:
 
     def _stop(self) -> None:
         threads = torch.get_num_threads()
-        if self._parked or threads == 1:
+        if self._parked or threads == 1 or sys.platform != "linux":
             return
         ready = threading.Event()
         released = threading.Event()
