@@ -13,7 +13,7 @@ import train_a3c
 import train_dqn
 import train_rnd
 from atarilab.errors import UsageError
-from atarilab.kernels import dense, patches
+from atarilab.kernels import convolutions, dense, patches
 from atarilab.learning import normalisers
 from atarilab.runs import checkpoints
 from support import CPU, assert_each_close, latest
@@ -69,6 +69,42 @@ def test_any_shape_and_any_changes(seed, channels, height, width, changes):
     assert_equals_plain(
         models.make_encoder("small", images.shape[1:], slope=0.9, pad_frames="off"), torch.tensor(images)
     )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("name", ["nature", "small", "der", "rnd"])
+def test_a_lone_frame_needs_no_call_to_convolution(montezuma, name, whiten, monkeypatch):
+    obs_normaliser = normalisers.ObsNormaliser((1, 84, 84), 5) if whiten else None
+    if obs_normaliser:
+        obs_normaliser.observe(montezuma)
+    encoder = models.place(models.make_encoder(name, (4, 84, 84)), CPU)
+    expected = plain(encoder, montezuma[5:6], obs_normaliser).float()
+    monkeypatch.delattr(F, "conv2d")
+    assert_each_close([encoder(montezuma[5:6], obs_normaliser)], [expected], 1e-4 if whiten else 1e-5)
+
+
+@torch.no_grad()
+def test_a_lone_frame_too_large_for_one_product_gives_the_plain_numbers():
+    frame = torch.randint(256, (1, 4, 210, 160), dtype=torch.uint8)
+    encoder = models.make_encoder("nature", frame.shape[1:], pad_frames="off")
+    assert_each_close([encoder(frame)], [plain(encoder, frame, None).float()], 1e-5)
+
+
+@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 6), st.integers(5, 14), st.integers(5, 14), st.booleans())
+def test_a_lone_convolution_of_any_shape_and_layout(channels, size, stride, height, width, channels_last):
+    torch.manual_seed(0)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    conv = torch.nn.Conv2d(channels, 3, size, stride).double().to(memory_format=layout)
+    frame = torch.randn(3, channels, height, width + 2).double().contiguous(memory_format=layout)[1:2, :, :, 1:-1]
+    torch.testing.assert_close(convolutions.lone_convolution(frame, conv, 0.25), conv(0.25 * frame))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(1, 3, 84, 84), (1, 5, 84, 84), (1, 4, 7, 84), (1, 4, 2, 2)])
+def test_a_lone_frame_of_the_wrong_shape_is_an_error(shape):
+    with pytest.raises(RuntimeError):
+        models.make_encoder("nature", (4, 84, 84))(torch.zeros(shape, dtype=torch.uint8))
 
 
 def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_changes(montezuma, monkeypatch):

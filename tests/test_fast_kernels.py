@@ -77,6 +77,8 @@ def test_an_edited_encoder_computes_what_its_modules_do(frames, edit, batch):
     for output in (encoder(images), encoder.layers(images / 255).permute(0, 2, 3, 1).flatten(1)):
         results.append([output, *torch.autograd.grad(output.square().sum(), list(encoder.parameters()))])
     support.assert_each_close(*results, 1e-3)
+    with torch.no_grad():
+        support.assert_each_close([encoder(images)], results[1][:1], 1e-3)
 
 
 def test_the_fast_path_stops_at_the_first_layer_that_it_does_not_know():

@@ -16,18 +16,20 @@ from atarilab.kernels import patches, switch
 
 SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
 
+_MOST_LONE_PRODUCTS = 4_000_000  # each of the Nature encoder's layers has fewer; a large one repays oneDNN's set-up
+
 
 def _is_plain(conv: Any) -> bool:
     if not switch.is_exactly(conv, nn.Conv2d):
         return False
-    size = conv.weight.shape[2]
-    square = conv.kernel_size == conv.weight.shape[2:] == (size, size)
+    rows, columns = conv.weight.shape[2:]
+    square = conv.kernel_size == (rows, columns) == (columns, rows)
     even_stride = isinstance(conv.stride, tuple) and conv.stride[0] == conv.stride[-1]
     return square and even_stride and conv.padding == (0, 0) and conv.dilation == (1, 1) and conv.groups == 1
 
 
 def _slope(activation: nn.Module) -> float:
-    return getattr(activation, "negative_slope", 0.0)
+    return activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
 
 
 def known_prefix(layers: nn.Module) -> tuple[list[nn.Conv2d], float]:
@@ -65,6 +67,29 @@ def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
         weight = F.pixel_unshuffle(weight, stride)
         stride = 1
     return F.conv2d(x, weight, conv.bias, stride)
+
+
+def is_lone(x: Tensor) -> bool:
+    """Whether `x` is one frame on a CPU that needs no gradient, as when an agent acts in one game."""
+    plain = x.is_cpu and not torch.is_grad_enabled() and switch.is_eager()
+    return plain and len(x) == 1 and not torch.is_autocast_enabled("cpu")
+
+
+def lone_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
+    """`conv(scale * x)` for one frame. A small one is a single product, of the frame's patches and the kernels."""
+    weight = conv.weight
+    size = conv.kernel_size[0]
+    stride = conv.stride[0]
+    _, channels, height, width = x.shape
+    rows = (height - size) // stride + 1
+    columns = (width - size) // stride + 1
+    if conv.bias is None or min(rows, columns) < 1 or rows * columns * weight.numel() > _MOST_LONE_PRODUCTS:
+        return conv(x) if scale == 1 else first_convolution(x, conv, scale)
+    _, per_channel, per_row, per_column = x.stride()
+    strides = stride * per_row, stride * per_column, per_row, per_column, per_channel
+    windows = x.as_strided((rows, columns, size, size, channels), strides).reshape(rows * columns, -1)
+    maps = torch.addmm(conv.bias, windows, weight.permute(2, 3, 1, 0).flatten(0, 2), alpha=scale)
+    return maps.view(1, rows, columns, -1).permute(0, 3, 1, 2)
 
 
 class Padded:

@@ -70,7 +70,13 @@ class ImageEncoder(nn.Module):
             shared = patches.convolve(images, convs, activation, by_pixel, self.padding)
         if shared is None:
             x = self._padded(obs_normaliser(images) if obs_normaliser else images).to(convs[0].weight.dtype)
-            shared = activation(convolutions.first_convolution(x, convs[0], 1.0 if obs_normaliser else 1 / 255)), 1
+            scale = 1.0 if obs_normaliser else 1 / 255
+            if convolutions.is_lone(x):
+                for conv in convs:
+                    x = activation(convolutions.lone_convolution(x, conv, scale))
+                    scale = 1.0
+                return x
+            shared = activation(convolutions.first_convolution(x, convs[0], scale)), 1
         x, depth = shared
         for conv in convs[depth:]:
             x = activation(conv(x))
