@@ -247,7 +247,7 @@ class A3cPolicy(ActorCritic):
         super().__init__()
         self.action_sizes = action_sizes
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout)
+        self.encoder = encoders.for_one_game(make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout))
         self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0
@@ -292,7 +292,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self.members = members
         self._prior_scale = prior_scale
-        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout)
+        self.encoder = encoders.for_one_game(make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout))
         self.head = q_heads.build(self.encoder.num_features, **head)
 
         def hidden_layer() -> list[nn.Module]:

@@ -14,7 +14,7 @@ import train_dqn
 import train_rnd
 from atarilab.errors import UsageError
 from atarilab.kernels import convolutions, dense, patches
-from atarilab.learning import normalisers
+from atarilab.learning import encoders, normalisers
 from atarilab.runs import checkpoints
 from support import CPU, assert_each_close, latest
 
@@ -78,16 +78,32 @@ def test_a_lone_frame_needs_no_call_to_convolution(montezuma, name, whiten, monk
     obs_normaliser = normalisers.ObsNormaliser((1, 84, 84), 5) if whiten else None
     if obs_normaliser:
         obs_normaliser.observe(montezuma)
-    encoder = models.place(models.make_encoder(name, (4, 84, 84)), CPU)
+    encoder = models.place(encoders.for_one_game(models.make_encoder(name, (4, 84, 84))), CPU)
     expected = plain(encoder, montezuma[5:6], obs_normaliser).float()
     monkeypatch.delattr(F, "conv2d")
     assert_each_close([encoder(montezuma[5:6], obs_normaliser)], [expected], 1e-4 if whiten else 1e-5)
 
 
 @torch.no_grad()
+def test_a3c_and_the_q_learners_multiply_a_lone_frame_and_ppo_convolves_it(montezuma, monkeypatch):
+    frame = montezuma[:1]
+    a3c = models.A3cPolicy(frame.shape[1:], 4, "small", lstm=False, whitening=None)
+    q_network = models.QNetwork(frame.shape[1:], 4, "nature", 8, dueling=False, sigma0=0.0, head={"kind": "q"})
+    ppo = models.PpoPolicy(frame.shape[1:], 4, "rnd", recurrent=False, heads="residual", streams=1)
+    calls = []
+    convolve = F.conv2d
+    monkeypatch.setattr(F, "conv2d", lambda *arguments: calls.append(1) or convolve(*arguments))
+    a3c.encoder(frame)
+    q_network.encoder(frame)
+    assert not calls
+    ppo.encoder(frame)
+    assert len(calls) == 3
+
+
+@torch.no_grad()
 def test_a_lone_frame_too_large_for_one_product_gives_the_plain_numbers():
     frame = torch.randint(256, (1, 4, 210, 160), dtype=torch.uint8)
-    encoder = models.make_encoder("nature", frame.shape[1:], pad_frames="off")
+    encoder = encoders.for_one_game(models.make_encoder("nature", frame.shape[1:], pad_frames="off"))
     assert_each_close([encoder(frame)], [plain(encoder, frame, None).float()], 1e-5)
 
 
@@ -104,7 +120,7 @@ def test_a_lone_convolution_of_any_shape_and_layout(channels, size, stride, heig
 @pytest.mark.parametrize("shape", [(1, 3, 84, 84), (1, 5, 84, 84), (1, 4, 7, 84), (1, 4, 2, 2)])
 def test_a_lone_frame_of_the_wrong_shape_is_an_error(shape):
     with pytest.raises(RuntimeError):
-        models.make_encoder("nature", (4, 84, 84))(torch.zeros(shape, dtype=torch.uint8))
+        encoders.for_one_game(models.make_encoder("nature", (4, 84, 84)))(torch.zeros(shape, dtype=torch.uint8))
 
 
 def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_changes(montezuma, monkeypatch):

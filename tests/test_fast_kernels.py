@@ -13,7 +13,7 @@ import models
 import support
 import train_rnd
 from atarilab.kernels import convolutions, dense, patches, switch
-from atarilab.learning import layers, normalisers
+from atarilab.learning import encoders, layers, normalisers
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("batch", [1, 16])
 def test_an_edited_encoder_computes_what_its_modules_do(frames, edit, batch):
-    encoder = nature()
+    encoder = encoders.for_one_game(nature())
     EDITS[edit](encoder.layers)
     images = frames[:batch]
     results = []

@@ -31,6 +31,7 @@ class ImageEncoder(nn.Module):
         self.layers = layers
         self.shape = tuple(shape)
         self.share_patches = True
+        self.multiply_lone_frames = False
         self.table_entry: Callable[[int], nn.Module] | None = None
         """What made the layers, if they came from a table."""
         coverage.output_size(layers, shape)  # layers that cannot take these frames fail here
@@ -71,7 +72,7 @@ class ImageEncoder(nn.Module):
         if shared is None:
             x = self._padded(obs_normaliser(images) if obs_normaliser else images).to(convs[0].weight.dtype)
             scale = 1.0 if obs_normaliser else 1 / 255
-            if convolutions.is_lone(x):
+            if self.multiply_lone_frames and convolutions.is_lone(x):
                 for conv in convs:
                     x = activation(convolutions.lone_convolution(x, conv, scale))
                     scale = 1.0
@@ -130,6 +131,14 @@ class Network(nn.Module):
 
     def forward(self, obs: Tensor, obs_normaliser: ObsNormaliser | None = None) -> Tensor:
         return self.rest(self.encoder(obs, obs_normaliser))
+
+
+def for_one_game(encoder: Encoder) -> Encoder:
+    """`encoder`, made faster for an agent that acts on one frame at a time. Such a frame then rounds differently."""
+    for module in encoder.modules():
+        if isinstance(module, ImageEncoder):
+            module.multiply_lone_frames = True
+    return encoder
 
 
 def _make_leaky(layers: nn.Module, slope: float) -> None:
