@@ -11,9 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 import evaluate
+import models
 from atarilab import launcher
 from atarilab.compat import names
 from atarilab.config import presets
@@ -98,6 +100,14 @@ def test_a_pretrained_agent_is_small_documented_and_scores(file):
     )  # it dithers long after its last points
     options = evaluate.Options(str(file), games, max_episode_steps=cap, device="cpu", env_processes=1)
     assert evaluate.evaluate(options)["mean"] >= least
+
+
+def test_only_a_checkpoint_that_is_not_shipped_is_said_to_be_from_another_models_py(capsys):
+    shipped = ROOT / "pretrained" / "pong-ppo-sticky.pt"
+    models.load_network(checkpoints.read(shipped), torch.device("cpu"))
+    assert not capsys.readouterr().err
+    models.load_network(checkpoints.read(Path(shutil.copy(shipped, "mine.pt"))), torch.device("cpu"))
+    assert "models.py has changed" in capsys.readouterr().err
 
 
 def test_a_pretrained_agent_is_found_from_any_folder_unless_the_user_has_that_file():

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from atarilab import launcher
 from atarilab.errors import UsageError, note
 from atarilab.learning.encoders import ImageEncoder
 from atarilab.runs import sources
@@ -116,7 +117,8 @@ def find_class(checkpoint: Checkpoint, name: str, models: ModuleType, allow_impo
         where = source.label if source else described["module"]
         _require_consent(allow_import, f"{name} is a {described['name']} from {where}")
         return sources.find_class(described, checkpoint.file)
-    if source.digest and source.digest != sources.Source.of(Path(str(models.__file__))).digest:
+    is_shipped = checkpoint.file and checkpoint.file.resolve().parent == launcher.scripts_folder() / "pretrained"
+    if not is_shipped and source.digest and source.digest != sources.Source.of(Path(str(models.__file__))).digest:
         version = checkpoint.file and sources.version_at(checkpoint.file.parent.parent, checkpoint.step)
         is_kept = version and (version / source.name).is_file() and not described.get("own_encoder")
         if is_kept and allow_import:
