@@ -109,8 +109,11 @@ def _a3c() -> Compute:
         tensors = {name: value.to(device) for name, value in played._asdict().items() if name != "games"}
         segment = played._replace(**tensors)
         values = worker.local(segment.obs, segment.first_state, segment.starts).values.detach()
+        with torch.no_grad():  # as a worker with one game acts
+            lone = worker.local(segment.obs[:1, :1], segment.first_state[:1], segment.starts[:1, :1]).values
+        outputs = torch.cat([values, lone.expand_as(values)])  # the two paths weigh the same in the error
         loss = worker.update(segment, 0)["loss/total"]
-        return Numbers(loss, _flat_gradient(worker.shared.parameters()), values.cpu(), [])
+        return Numbers(loss, _flat_gradient(worker.shared.parameters()), outputs.cpu(), [])
 
     return compute
 
