@@ -77,18 +77,18 @@ def is_lone(x: Tensor) -> bool:
 
 def lone_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
     """`conv(scale * x)` for one frame. A small one is a single product, of the frame's patches and the kernels."""
-    weight = conv.weight
+    kernels = patches.as_matrix(conv)
     size = conv.kernel_size[0]
     stride = conv.stride[0]
     _, channels, height, width = x.shape
     rows = (height - size) // stride + 1
     columns = (width - size) // stride + 1
-    if conv.bias is None or min(rows, columns) < 1 or rows * columns * weight.numel() > _MOST_LONE_PRODUCTS:
+    if conv.bias is None or min(rows, columns) < 1 or rows * columns * kernels.numel() > _MOST_LONE_PRODUCTS:
         return conv(x) if scale == 1 else first_convolution(x, conv, scale)
     _, per_channel, per_row, per_column = x.stride()
     strides = stride * per_row, stride * per_column, per_row, per_column, per_channel
     windows = x.as_strided((rows, columns, size, size, channels), strides).reshape(rows * columns, -1)
-    maps = torch.addmm(conv.bias, windows, weight.permute(2, 3, 1, 0).flatten(0, 2), alpha=scale)
+    maps = torch.addmm(conv.bias, windows, kernels.T, alpha=scale)
     return maps.view(1, rows, columns, -1).permute(0, 3, 1, 2)
 
 

@@ -144,7 +144,7 @@ def _plan(images: Tensor, padding: tuple[int, ...] | None, convs: Sequence[nn.Co
     return _plans[key]
 
 
-def _as_matrix(conv: nn.Conv2d) -> Tensor:
+def as_matrix(conv: nn.Conv2d) -> Tensor:
     """[out, size * size * C]"""
     return conv.weight.permute(0, 2, 3, 1).flatten(1)
 
@@ -165,7 +165,7 @@ def convolve(
     if plan is None:
         return None
     first, *later = convs
-    weight = _as_matrix(first)
+    weight = as_matrix(first)
     inputs = plan.patches.to(weight.dtype, copy=True)
     if obs_normaliser:  # only the new patches are whitened, each with the statistics of its place
         by_pixel = torch.stack(obs_normaliser.coefficients(images.shape[1])).permute(0, 2, 3, 1).contiguous().numpy()
@@ -177,5 +177,5 @@ def convolve(
         weight = weight / 255
     table = activation(dense.linear(inputs, weight, first.bias))
     for conv, rows in zip(later, plan.inputs, strict=False):
-        table = activation(dense.linear(_look_up(table, rows).flatten(1), _as_matrix(conv), conv.bias))
+        table = activation(dense.linear(_look_up(table, rows).flatten(1), as_matrix(conv), conv.bias))
     return _look_up(table, plan.outputs).permute(0, 3, 1, 2), 1 + len(plan.inputs)
