@@ -6,7 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atarilab.learning.frames import Frames
 from atarilab.learning.replay import Replay
+from atarilab.learning.rollout import Observations
 from atarilab.learning.sum_tree import SumTree
 from atarilab.storage.store import MemoryStore
 from support import CPU, same
@@ -151,3 +153,22 @@ def test_the_tree_never_finds_an_empty_slot(weights):
     assert weights[tree.find(np.concatenate([[0, 1], edges, np.nextafter(edges, 0)]))].all()
     shares = np.random.default_rng(0).random(50)
     assert np.array_equal(tree.find(shares), np.searchsorted(edges, shares, side="right"))
+
+
+@pytest.mark.parametrize("stack", [2, 4, 128, 129, 256])
+def test_a_stack_of_any_depth_keeps_its_frames_in_order(stack):
+    stored = np.random.default_rng(0).integers(256, size=(300, 1, 3, 5), dtype=np.uint8)
+    frames = Frames(300, (1, 3, 5), CPU)
+    frames.put(np.arange(300), stored)
+    slots = np.add.outer([0, 40], np.arange(stack))
+    assert np.array_equal(frames.stacks(slots), stored[slots, 0])
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 5), (4, 3, 5), (12, 1, 1), (200, 3, 5), (7,)])
+@pytest.mark.parametrize("num_envs", [1, 3])
+def test_observations_of_any_shape_are_stored_as_they_came(shape, num_envs):
+    given_obs = np.random.default_rng(0).integers(256, size=(2, num_envs, *shape), dtype=np.uint8)
+    observations = Observations(2, num_envs, shape, CPU)
+    for step, obs in enumerate(given_obs):
+        observations.put(step, obs)
+    assert np.array_equal(observations.all, given_obs)

@@ -15,6 +15,15 @@ from atarilab.storage import store
 from atarilab.system import machine
 
 _BYTES_PER_CHUNK = 2**23
+_MOST_OPENCV_CHANNELS = 128
+
+
+def interleave(planes: np.ndarray) -> np.ndarray:
+    """[C, B, H, W] -> [B, H, W, C], as the convolutions read it. OpenCV does this ten times faster than torch does."""
+    channels, count, height, width = planes.shape
+    if channels > _MOST_OPENCV_CHANNELS:
+        return np.stack(list(planes), -1)
+    return cv2.merge(list(planes.reshape(channels, -1, width))).reshape(count, height, width, channels)
 
 
 class Frames:
@@ -50,10 +59,7 @@ class Frames:
     def stacks(self, slots: np.ndarray) -> Tensor:
         """Slots [B, S] -> observations [B, S * C, ...]."""
         if self._slots.is_cpu and self._slots.dim() == 4 and self._slots.shape[1] == 1 < slots.shape[1]:
-            # The convolutions want channels last. OpenCV interleaves bytes ten times faster than torch does.
-            height, width = self._slots.shape[2:]
-            planes = self._slots.numpy()[slots.T].reshape(slots.shape[1], -1, width)
-            return torch.from_numpy(cv2.merge(list(planes))).view(len(slots), height, width, -1).permute(0, 3, 1, 2)
+            return torch.from_numpy(interleave(self._slots.numpy()[slots.T, 0])).permute(0, 3, 1, 2)
         return self._slots[transfer.upload(slots, self._slots.device)].flatten(1, 2)
 
     def pack(self, spans: Iterable[range]) -> dict[int, str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from atarilab.environments.games import Game
 from atarilab.environments.vector import Spaces, Steps
 from atarilab.learning import memory, minibatches, ranks
+from atarilab.learning.frames import interleave
 from atarilab.learning.transfer import upload
 
 _ACTIVATIONS_PER_BYTE = 11  # of an observation, from profiles
@@ -28,6 +29,13 @@ class Observations:
 
     def _view(self, rows: Tensor) -> Tensor:
         return rows.permute(0, 3, 1, 2) if self._images else rows
+
+    def put(self, step: int, obs: np.ndarray) -> None:
+        """Stores obs [B, ...], as a vector env gives them."""
+        if self._images and self._rows.is_cpu:
+            self._rows.numpy()[step * len(obs) : (step + 1) * len(obs)] = interleave(obs.swapaxes(0, 1))
+        else:
+            self.all[step] = upload(obs, self.all.device)
 
     def take(self, indices: Tensor) -> Tensor:
         """The observations at flat indices t * B + b, as [*indices.shape, ...]."""
