@@ -149,8 +149,11 @@ class PolicyOutput(NamedTuple):
 
 def _embed(obs: Tensor, encoder: nn.Module, obs_normaliser: nn.Module | None, trunk: nn.Module) -> Tensor:
     """[T, B, ...] -> [T, B, width]."""
+    steps, games = obs.shape[:2]
+    if games == 1:
+        return trunk(encoder(obs.squeeze(1), obs_normaliser)).unsqueeze(1)
     by_env = obs.transpose(0, 1)  # the encoder is fastest when each sample resembles the one before it
-    return trunk(encoder(by_env.flatten(0, 1), obs_normaliser)).unflatten(0, by_env.shape[:2]).transpose(0, 1)
+    return trunk(encoder(by_env.flatten(0, 1), obs_normaliser)).unflatten(0, (games, steps)).transpose(0, 1)
 
 
 class ActorCritic(nn.Module):
@@ -247,7 +250,8 @@ class A3cPolicy(ActorCritic):
         super().__init__()
         self.action_sizes = action_sizes
         self.obs_normaliser = normalisers.ObsNormaliser(**whitening) if whitening else None
-        self.encoder = encoders.for_one_game(make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout))
+        self.encoder = make_encoder(encoder, obs_shape, pad_frames=pad_frames, layout=layout)
+        encoders.for_one_game(self.encoder, segments=True)
         self.trunk = nn.Sequential(Linear(self.encoder.num_features, _TRUNK_WIDTH), nn.ReLU())
         self.lstm = layers.LSTM(_TRUNK_WIDTH, _TRUNK_WIDTH) if lstm else None
         self.state_size = self.lstm.state_size if self.lstm else 0

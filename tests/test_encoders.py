@@ -13,7 +13,7 @@ import train_a3c
 import train_dqn
 import train_rnd
 from atarilab.errors import UsageError
-from atarilab.kernels import convolutions, dense, patches
+from atarilab.kernels import convolutions, dense, patches, repeats
 from atarilab.learning import encoders, normalisers
 from atarilab.runs import checkpoints
 from support import CPU, assert_each_close, latest
@@ -132,16 +132,68 @@ def test_a_batch_is_searched_once_for_networks_of_one_shape_and_again_if_it_chan
     obs_normaliser = normalisers.ObsNormaliser((1, 84, 84), 5)
     obs_normaliser.observe(montezuma[:20])
     with patches.reusing_plans():
-        assert_equals_plain(online, images, obs_normaliser)
+        assert_equals_plain(online, images)
         assert_equals_plain(target, images)
         assert len(searches) == 1
+        assert_equals_plain(online, images, obs_normaliser)  # whitening needs each patch's place, which sorting loses
+        assert_equals_plain(target, images, obs_normaliser)
+        assert len(searches) == 2
         assert_equals_plain(other, images)
         assert_equals_plain(online, images.flip(0))
         images[3] = 255 - images[3]
         assert_equals_plain(online, images)
-        assert len(searches) == 4
+        assert len(searches) == 5
     assert_equals_plain(online, images)
-    assert len(searches) == 5
+    assert len(searches) == 6
+
+
+@given(st.integers(0, 2**31), st.integers(1, 40), st.integers(1, 33), st.sampled_from(["u1", "i8", "f4"]))
+def test_the_distinct_rows_are_numpys(seed, rows, width, dtype):
+    random = np.random.default_rng(seed)
+    table = np.zeros((rows, width), dtype)
+    table[np.arange(rows), random.integers(width, size=rows)] = random.integers(3, size=rows)
+    kept, numbers = repeats.distinct(table)
+    assert np.array_equal(table[kept][numbers], table)
+    if dtype == "i8":  # rows that differ only in the top bits of a word can share a hash
+        assert len(kept) == len(np.unique(table, axis=0))
+
+
+def test_rows_with_one_hash_stay_apart(monkeypatch):
+    monkeypatch.setattr(repeats, "_multipliers", lambda count: np.zeros(count, np.uint64))
+    table = np.random.default_rng(0).integers(2, size=(50, 3))
+    kept, numbers = repeats.distinct(table)
+    assert np.array_equal(table[kept][numbers], table)
+
+
+@pytest.mark.parametrize(("name", "size"), [("nature", 84), ("small", 81), ("tiny", 30)])
+def test_sorting_finds_repeats_that_are_not_neighbours_and_gives_the_plain_numbers(montezuma, name, size, monkeypatch):
+    images = montezuma[:1, :, :size, :size].repeat(32, 1, 1, 1)
+    images[::2, -1, 10:14, 12] ^= 255  # two frames take turns
+    encoder = models.make_encoder(name, images.shape[1:], pad_frames="off")
+    rows = []
+    linear = dense.linear
+    monkeypatch.setattr(dense, "linear", lambda x, *rest: rows.append(len(x)) or linear(x, *rest))
+    with patches.reusing_plans():
+        assert_equals_plain(encoder, images)
+    sorted_rows = rows.copy()
+    rows.clear()
+    encoder(images)
+    assert len(rows) == len(encoder.layers) // 2
+    assert all(fewer < more for fewer, more in zip(sorted_rows, rows, strict=True))
+
+
+@given(st.integers(0, 2**31), st.integers(1, 9), st.integers(1, 5), st.integers(0, 1))
+def test_a_window_of_any_size_and_stride_sees_each_of_its_entries(seed, size, stride, axis):
+    mask = np.random.default_rng(seed).random((13, 11, 2)) < 0.1
+    windows = np.lib.stride_tricks.sliding_window_view(mask, size, axis).any(-1)
+    expected = windows.take(range(0, windows.shape[axis], stride), axis)
+    assert np.array_equal(patches._any_in_windows(mask, axis, size, stride), expected)
+
+
+def test_a3c_shares_the_patches_of_one_games_segment(montezuma, monkeypatch):
+    encoder = models.A3cPolicy(montezuma.shape[1:], 4, "small", lstm=False, whitening=None).encoder
+    monkeypatch.delattr(convolutions, "first_convolution")
+    assert_equals_plain(encoder, montezuma[:6])
 
 
 @pytest.mark.parametrize("pad_frames", ["off", "on"])

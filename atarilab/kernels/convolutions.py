@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from atarilab.kernels import patches, switch
 
 SMALLEST_SHARED_BATCH = 16  # below this, finding repeated patches costs more than it saves
+_SHORTEST_SHARED_SEGMENT = 4  # but one game's consecutive frames repeat more
 
 _MOST_LONE_PRODUCTS = 4_000_000  # each of the Nature encoder's layers has fewer; a large one repays oneDNN's set-up
 
@@ -37,13 +38,14 @@ def known_prefix(layers: nn.Module) -> tuple[list[nn.Conv2d], float]:
     if not (switch.enabled and switch.is_exactly(layers, nn.Sequential)):
         return [], 0.0
     modules: list[Any] = list(layers._modules.values())
+    slope = _slope(modules[1]) if len(modules) > 1 else 0.0
     convs = []
     for conv, activation in zip(modules[::2], modules[1::2], strict=False):
         known = _is_plain(conv) and switch.is_exactly(activation, nn.ReLU, nn.LeakyReLU)
-        if not known or _slope(activation) != _slope(modules[1]) or _slope(activation) < 0:
+        if not known or _slope(activation) != slope or slope < 0:
             break
         convs.append(conv)
-    return convs, _slope(modules[1]) if convs else 0.0
+    return convs, slope if convs else 0.0
 
 
 def activation(slope: float) -> Callable[[Tensor], Tensor]:
@@ -51,10 +53,13 @@ def activation(slope: float) -> Callable[[Tensor], Tensor]:
     return functools.partial(F.leaky_relu_, negative_slope=slope) if slope else F.relu_
 
 
-def can_share_patches(images: Tensor) -> bool:
-    """Whether `patches.convolve` can take this batch, and may gain on it."""
-    plain = images.is_cpu and not images.requires_grad and switch.is_eager()
-    return plain and len(images) >= SMALLEST_SHARED_BATCH
+def can_share_patches(images: Tensor, segments: bool = False) -> bool:
+    """Whether `patches.convolve` can take this batch, and may gain on it.
+
+    With `segments`, a batch that needs a gradient is taken to be of consecutive frames.
+    """
+    least = _SHORTEST_SHARED_SEGMENT if segments and torch.is_grad_enabled() else SMALLEST_SHARED_BATCH
+    return images.shape[0] >= least and images.is_cpu and not images.requires_grad and switch.is_eager()
 
 
 def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
@@ -72,24 +77,26 @@ def first_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
 def is_lone(x: Tensor) -> bool:
     """Whether `x` is one frame on a CPU that needs no gradient, as when an agent acts in one game."""
     plain = x.is_cpu and not torch.is_grad_enabled() and switch.is_eager()
-    return plain and len(x) == 1 and not torch.is_autocast_enabled("cpu")
+    return plain and x.shape[0] == 1 and not torch.is_autocast_enabled("cpu")
 
 
 def lone_convolution(x: Tensor, conv: nn.Conv2d, scale: float) -> Tensor:
     """`conv(scale * x)` for one frame. A small one is a single product, of the frame's patches and the kernels."""
     kernels = patches.as_matrix(conv)
+    bias = conv.bias
     size = conv.kernel_size[0]
     stride = conv.stride[0]
     _, channels, height, width = x.shape
     rows = (height - size) // stride + 1
     columns = (width - size) // stride + 1
-    if conv.bias is None or min(rows, columns) < 1 or rows * columns * kernels.numel() > _MOST_LONE_PRODUCTS:
+    if bias is None or min(rows, columns) < 1 or rows * columns * kernels.numel() > _MOST_LONE_PRODUCTS:
         return conv(x) if scale == 1 else first_convolution(x, conv, scale)
     _, per_channel, per_row, per_column = x.stride()
     strides = stride * per_row, stride * per_column, per_row, per_column, per_channel
     windows = x.as_strided((rows, columns, size, size, channels), strides).reshape(rows * columns, -1)
-    maps = torch.addmm(conv.bias, windows, kernels.T, alpha=scale)
-    return maps.view(1, rows, columns, -1).permute(0, 3, 1, 2)
+    maps = torch.addmm(bias, windows, kernels.T, alpha=scale)
+    count = maps.shape[1]
+    return maps.as_strided((1, count, rows, columns), (maps.numel(), 1, columns * count, count))
 
 
 class Padded:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atarilab.kernels import dense
+from atarilab.kernels import dense, repeats
 
 # A layer in which a larger share of the patches is new is faster dense.
 _FIRST_LAYER_LIMIT = 0.35
@@ -40,8 +40,8 @@ class _Plan(NamedTuple):
 
     patches: Tensor
     """[n, size * size * C] The first layer's new patches."""
-    places: np.ndarray
-    """[n] Where each lies in its frame."""
+    places: Tensor | None
+    """[n] Where each lies in its frame. None if they were sorted, as one then stands for several places."""
     inputs: list[Tensor]
     """For each later layer, [n, size * size]: the rows of the table before it that make up its new patches."""
     outputs: Tensor
@@ -53,7 +53,10 @@ _plans: dict[tuple[object, ...], _Plan | None] | None = None
 
 @contextlib.contextmanager
 def reusing_plans() -> Iterator[None]:
-    """Inside this block, networks that are given the same batch search it for repeats only once."""
+    """Inside this block, networks that are given the same batch search it for repeats only once.
+
+    The search may then also sort the patches, to find repeats that are not neighbours, as in a batch from a replay.
+    """
     global _plans
     before = _plans
     _plans = {}
@@ -65,11 +68,12 @@ def reusing_plans() -> Iterator[None]:
 
 def _any_in_windows(mask: np.ndarray, axis: int, size: int, stride: int) -> np.ndarray:
     mask = mask.swapaxes(0, axis)
-    last_start = (len(mask) - size) // stride * stride
-    found = mask[: last_start + 1 : stride].copy(order="K")
-    for offset in range(1, size):
-        found |= mask[offset : offset + last_start + 1 : stride]
-    return found.swapaxes(0, axis)
+    covered = 1
+    while covered < size:  # each round doubles the windows
+        shift = min(covered, size - covered)
+        mask = mask[:-shift] | mask[shift:]
+        covered += shift
+    return mask[::stride].swapaxes(0, axis)
 
 
 def _new_patches(pixels: np.ndarray, size: int, stride: int) -> np.ndarray:
@@ -99,48 +103,67 @@ def _look_up(table: Tensor, rows: Tensor) -> Tensor:
     return table.index_select(0, rows.view(-1)).view(*rows.shape, -1)
 
 
-def _make_plan(images: Tensor, padding: tuple[int, ...] | None, windows: Sequence[tuple[int, int]]) -> _Plan | None:
+def _make_plan(
+    images: Tensor, padding: tuple[int, ...] | None, windows: Sequence[tuple[int, int]], may_sort: bool
+) -> _Plan | None:
     """For as many layers as it pays, of these sizes and strides."""
     pixels = (F.pad(images, padding) if padding else images).permute(0, 2, 3, 1).contiguous().numpy()
-    new = _new_patches(pixels, *windows[0])
-    if np.count_nonzero(new) > _FIRST_LAYER_LIMIT * new.size:
+    masks = [_new_patches(pixels, *windows[0])]
+    if _share(masks[0]) > _FIRST_LAYER_LIMIT:
         return None
-    y, x, sample = _where(new)
-    patches = _cut_out(pixels, *windows[0], (sample, y, x))
-    places = y * new.shape[1] + x
-    rows = _rows(new)
-    inputs = []
     for size, stride in windows[1:]:
-        new = _any_in_windows(_any_in_windows(new, 0, size, stride), 1, size, stride)
-        if np.count_nonzero(new) > _LATER_LAYER_LIMIT * new.size:
+        new = _any_in_windows(_any_in_windows(masks[-1], 0, size, stride), 1, size, stride)
+        if _share(new) > _LATER_LAYER_LIMIT:
             break
+        masks.append(new)
+    # Sorting pays through the later layers, which have much to save only if their windows overlap.
+    sort = may_sort and len(masks) == len(windows) and all(stride < size for size, stride in windows)
+    y, x, sample = _where(masks[0])
+    patches, rows = _table(_cut_out(pixels, *windows[0], (sample, y, x)).numpy(), masks[0], sort)
+    places = None if sort else torch.from_numpy(y * masks[0].shape[1] + x)
+    inputs = []
+    for (size, stride), new in zip(windows[1:], masks[1:], strict=False):
         y, x, sample = _where(new)
         _, width, count = rows.shape
         corners = (y * width + x) * (stride * count) + sample
         offsets = np.add.outer(np.arange(size) * width, np.arange(size)).reshape(-1) * count
-        inputs.append(torch.from_numpy(rows.take(corners[:, None] + offsets)))
-        rows = _rows(new)
+        table, rows = _table(rows.take(corners[:, None] + offsets), new, sort)
+        inputs.append(table)
     return _Plan(patches, places, inputs, torch.from_numpy(rows.transpose(2, 0, 1).copy()))
 
 
+def _share(new: np.ndarray) -> float:
+    return np.count_nonzero(new) / new.size
+
+
 def _where(new: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The row, column and sample of each new patch. The last is repeated to fill a table, and never looked up again."""
-    flat = np.flatnonzero(new)
-    return np.unravel_index(flat.take(np.arange(dense.padded(len(flat))), mode="clip"), new.shape)
+    """The row, column and sample of each new patch."""
+    return np.unravel_index(_filled(np.flatnonzero(new)), new.shape)
 
 
-def _rows(new: np.ndarray) -> np.ndarray:
-    """[h, w, B] Each patch's row in the table. The first sample is always new, so a running count is the latest row."""
-    return new.cumsum().reshape(new.shape) - 1
+def _filled(indices: np.ndarray) -> np.ndarray:
+    """The last is repeated to fill a table, and never looked up again."""
+    return indices.take(np.arange(dense.padded(len(indices))), mode="clip")
 
 
-def _plan(images: Tensor, padding: tuple[int, ...] | None, convs: Sequence[nn.Conv2d]) -> _Plan | None:
+def _table(patches: np.ndarray, new: np.ndarray, sort: bool) -> tuple[Tensor, np.ndarray]:
+    """The table of the `new` patches [n, width], and the row in it of every patch [h, w, B]."""
+    rows = new.cumsum().reshape(new.shape) - 1  # the first sample is always new, so a running count is the latest row
+    if sort:
+        kept, numbers = repeats.distinct(patches[: rows[-1, -1, -1] + 1])
+        patches = patches.take(_filled(kept), 0)
+        rows = numbers.take(rows)
+    return torch.from_numpy(patches), rows
+
+
+def _plan(images: Tensor, padding: tuple[int, ...] | None, convs: Sequence[nn.Conv2d], by_place: bool) -> _Plan | None:
     windows = [(conv.kernel_size[0], conv.stride[0]) for conv in convs]
     if _plans is None or images.is_inference():  # such a tensor does not count its changes
-        return _make_plan(images, padding, windows)
-    key = id(images), images._version, padding, *windows, images  # holding the batch keeps its id from being reused
+        return _make_plan(images, padding, windows, may_sort=False)
+    # Holding the batch keeps its id from being reused.
+    key = id(images), images._version, padding, *windows, by_place, images
     if key not in _plans:
-        _plans[key] = _make_plan(images, padding, windows)
+        _plans[key] = _make_plan(images, padding, windows, may_sort=not by_place)
     return _plans[key]
 
 
@@ -161,17 +184,18 @@ def convolve(
     The images gain zeros first, if there is `padding` as `torch.nn.functional.pad` takes it.
     Returns the feature maps [B, C, h, w] and how many layers they have been through, or None if not even one pays.
     """
-    plan = _plan(images, padding, convs)
+    plan = _plan(images, padding, convs, by_place=obs_normaliser is not None)
     if plan is None:
         return None
     first, *later = convs
     weight = as_matrix(first)
-    inputs = plan.patches.to(weight.dtype, copy=True)
+    rounds = torch.is_autocast_enabled("cpu") and not obs_normaliser  # bytes are exact in autocast's type too
+    inputs = plan.patches.to(torch.get_autocast_dtype("cpu") if rounds else weight.dtype, copy=True)
     if obs_normaliser:  # only the new patches are whitened, each with the statistics of its place
+        assert plan.places is not None
         by_pixel = torch.stack(obs_normaliser.coefficients(images.shape[1])).permute(0, 2, 3, 1).contiguous().numpy()
         mean, scale = _cut_out(by_pixel, first.kernel_size[0], first.stride[0], ()).flatten(1, 2)
-        places = torch.from_numpy(plan.places)
-        inputs.sub_(mean.index_select(0, places)).mul_(scale.index_select(0, places))
+        inputs.sub_(mean.index_select(0, plan.places)).mul_(scale.index_select(0, plan.places))
         inputs.clamp_(-obs_normaliser.clip, obs_normaliser.clip)
     else:
         weight = weight / 255

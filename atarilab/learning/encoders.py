@@ -32,6 +32,7 @@ class ImageEncoder(nn.Module):
         self.shape = tuple(shape)
         self.share_patches = True
         self.multiply_lone_frames = False
+        self.learns_from_segments = False
         self.table_entry: Callable[[int], nn.Module] | None = None
         """What made the layers, if they came from a table."""
         coverage.output_size(layers, shape)  # layers that cannot take these frames fail here
@@ -64,7 +65,8 @@ class ImageEncoder(nn.Module):
         activation = convolutions.activation(slope)
         known_normaliser = obs_normaliser is None or switch.is_exactly(obs_normaliser, ObsNormaliser)
         shared = None
-        if self.share_patches and known_normaliser and convolutions.can_share_patches(images):
+        may_share = self.share_patches and known_normaliser
+        if may_share and convolutions.can_share_patches(images, self.learns_from_segments):
             by_pixel: patches.PixelNormaliser | None = obs_normaliser
             if obs_normaliser and self.padding:
                 by_pixel = convolutions.Padded(obs_normaliser, self.padding)
@@ -133,11 +135,15 @@ class Network(nn.Module):
         return self.rest(self.encoder(obs, obs_normaliser))
 
 
-def for_one_game(encoder: Encoder) -> Encoder:
-    """`encoder`, made faster for an agent that acts on one frame at a time. Such a frame then rounds differently."""
+def for_one_game(encoder: Encoder, segments: bool = False) -> Encoder:
+    """`encoder`, made faster for an agent that acts on one frame at a time. Such a frame then rounds differently.
+
+    With `segments`, the agent also learns from a few consecutive frames at a time.
+    """
     for module in encoder.modules():
         if isinstance(module, ImageEncoder):
             module.multiply_lone_frames = True
+            module.learns_from_segments = segments
     return encoder
 
 
