@@ -121,6 +121,8 @@ def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
         return policy, optimisers.Adam(weights, config.lr, config.adam_eps).allocated()
+    if config.rmsprop_decay < 1:
+        return policy, optimisers.FusedRMSprop(weights, config.lr, config.rmsprop_eps, config.rmsprop_decay)
     return policy, optimisers.RMSprop(weights, config.lr, config.rmsprop_eps, config.rmsprop_decay, centred=False)
 
 
@@ -151,9 +153,11 @@ class Worker:
         self.shared, self.optimiser = build(config, vector_env.spaces)
         shared.attach(self.shared, self.optimiser)
         self.local = models.place(copy.deepcopy(self.shared), device)
-        self.pairs = list(zip(self.local.parameters(), self.shared.parameters(), strict=True))
+        self.weights = list(self.local.parameters())
+        self.pairs = list(zip(self.weights, self.shared.parameters(), strict=True))
         self.buffer_pairs = hogwild.moving_buffers(self.local, self.shared)
-        self.obs = Observations(config.t_max + 1, vector_env.num_envs, vector_env.obs_shape, device).all
+        self.observations = Observations(config.t_max + 1, vector_env.num_envs, vector_env.obs_shape, device)
+        self.obs = self.observations.all
         self.state = torch.zeros(vector_env.num_envs, self.local.state_size, device=device)
         self.starts = torch.ones(vector_env.num_envs, dtype=torch.bool, device=device)
 
@@ -169,15 +173,15 @@ class Worker:
         actions = []
         rewards = []
         games = []
-        self.obs[0] = upload(self.vector_env.obs, device)
+        self.observations.put(0, self.vector_env.obs)
         action_shape = self.vector_env.spaces.action_shape
         uniforms = upload(torch.rand(config.t_max, 1, self.vector_env.num_envs, *action_shape), device)
         for t, uniform in enumerate(uniforms):
-            output = self.local(self.obs[t, None], self.state, self.starts[None])
+            output = self.local(self.obs[t : t + 1], self.state, self.starts[None])
             actions.append(output.distribution.sample(uniform)[0].cpu())
             steps = self.vector_env.step(actions[-1].numpy())
             ended = steps.terminated | steps.truncated
-            self.obs[t + 1] = upload(steps.obs, device)
+            self.observations.put(t + 1, steps.obs)
             self.state = output.state
             self.starts = upload(ended, device)
             rewards.append(steps.rewards.clip(-1, 1) if self.clips else steps.rewards.copy())
@@ -195,10 +199,11 @@ class Worker:
     def update(self, segment: Segment, step: int) -> dict[str, float]:
         """Backpropagates through the local network, and steps the shared one. Other workers may be doing the same."""
         config = self.config
-        self.local.zero_grad()
+        for weight in self.weights:
+            weight.grad = None
         terms = segment_loss(config, self.local, segment)
         terms["loss/total"].backward()
-        terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.local.parameters(), config.max_grad_norm)
+        terms["optimiser/grad_norm"] = optimisers.clip_gradients(self.weights, config.max_grad_norm)
         means = Means()
         means.add(terms)
         metrics = means.take()

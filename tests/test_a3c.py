@@ -135,6 +135,7 @@ CHANGES = [
     ({}, {"policy": "lstm", "encoder": "nature", "whiten_obs": True, "gamma": 0.5, "gae_lambda": 0.5}),
     ({}, {"entropy_weight": 1, "value_weight": 1, "optimiser": "adam", "lr_decay": False, "rmsprop_eps": 1e-3}),
     ({}, {"rmsprop_decay": 0.5, "max_grad_norm": 0.01}),
+    ({}, {"rmsprop_decay": 1}),
     ({"optimiser": "adam", "whiten_obs": True}, {"adam_eps": 1, "warmup_steps": 9, "whiten_clip": 1}),
 ]
 

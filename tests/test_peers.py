@@ -131,8 +131,10 @@ def test_a3c_against_a2c():
     peer = make_peer(sb3.A2C, 2, 256, optimiser, **settings)
     pairs = paired(worker.shared, peer.policy, [peer.policy.action_net, peer.policy.value_net])
     before = hand_over(pairs)
-    for state in worker.optimiser.state.values():
+    saved = worker.optimiser.state_dict()
+    for state in saved["state"].values():
         state["variance"].fill_(70**2)  # theirs starts at 1, and the paper's at 0
+    worker.optimiser.load_state_dict(saved)
     advantages = fill(peer, segment.obs, segment.actions, segment.rewards, segment.starts)
     peer.train()
 

@@ -1,5 +1,6 @@
 """The DQN family's layers, targets and losses, against naive float64 loops."""
 
+import copy
 import itertools
 import math
 
@@ -14,7 +15,7 @@ import models
 import train_dqn
 from atarilab.learning import layers, optimisers, q_losses
 from atarilab.learning.replay import Batch
-from support import CPU, StrictDevice, compiling_whole, needs_cuda
+from support import CPU, StrictDevice, assert_each_close, compiling_whole, needs_cuda
 
 HEADS = ["q", "c51", "qr", "iqn"]
 SMALL = {"hidden": 8, "atoms": 7, "v_min": -3, "v_max": 3, "quantiles": 5, "huber": 0.7, "munchausen_temperature": 0.3}
@@ -193,6 +194,40 @@ def test_rmsprop_has_epsilon_inside_the_root(centred):
         square, mean = 0.9 * square + 0.1 * gradient**2, 0.9 * mean + 0.1 * gradient
         expected -= 0.1 * gradient / np.sqrt(square - centred * mean**2 + 0.01)
     np.testing.assert_allclose(weight.detach(), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("eps", "decay"), [(0.1, 0.99), (1e-10, 0.9), (0.01, 0.0), (1.0, 0.9999)])
+def test_a3cs_fused_rmsprop_follows_the_plain_one_and_reads_its_checkpoints(eps, decay):
+    torch.manual_seed(0)
+    start = torch.zeros(5, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    ours, exact, unused = (torch.nn.Parameter(weight) for weight in (start.clone(), start.double(), torch.ones(2)))
+    fused = optimisers.FusedRMSprop([ours, unused], 0.1, eps, decay)
+    plain = optimisers.RMSprop([exact, unused], 0.1, eps, decay, centred=False)
+    for step, gradient in enumerate(torch.randn(300, *start.shape) * torch.logspace(-4, 1, 4)):
+        ours.grad = gradient  # its strides are not the weight's
+        exact.grad = gradient.double()
+        for optimiser in (fused, plain):
+            optimisers.set_lr(optimiser, 0.1 / (1 + step))
+            optimiser.step()
+        if step == 100:
+            saved = copy.deepcopy([fused.state_dict(), plain.state_dict()])
+            states = (part["state"] for part in saved)
+            torch.testing.assert_close(*states, check_dtype=False, rtol=1e-4, atol=1e-5 * eps)
+            plain.load_state_dict(saved[0])
+            saved[1]["state"][0]["variance"] = saved[1]["state"][0]["variance"].contiguous()
+            fused.load_state_dict(saved[1])
+    assert_each_close([ours], [exact.float()], 1e-5)
+    assert unused.tolist() == [1, 1]
+
+
+def test_zero_grad_drops_or_zeroes_the_gradients():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimiser = optimisers.Adam([weight], 0.1, 0.1)
+    weight.grad = torch.ones(2)
+    optimiser.zero_grad(set_to_none=False)
+    assert weight.grad.tolist() == [0, 0]
+    optimiser.zero_grad()
+    assert weight.grad is None
 
 
 def test_the_fused_rmsprop_equals_torchs():

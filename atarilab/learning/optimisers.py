@@ -15,6 +15,15 @@ class _KeepsSettings(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({"state": state_dict["state"], "param_groups": self.state_dict()["param_groups"]})
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Torch's, without the wrappers for its compiler and profiler, which take longer than the work."""
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
+
 
 class Adam(_KeepsSettings, torch.optim.Adam):
     """Adam, in one fused kernel."""
@@ -62,6 +71,63 @@ class RMSprop(_KeepsSettings):
                 state["variance"].lerp_(scratch, 1 - decay)
             scale = torch.add(state["variance"], group["eps"], out=scratch).rsqrt_()
             weight.addcmul_(weight.grad, scale, value=-group["lr"])
+
+
+def _laid_out_like(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A fused kernel ignores strides."""
+    return values if values.stride() == weight.stride() else torch.empty_like(weight).copy_(values)
+
+
+class FusedRMSprop(RMSprop):
+    """`RMSprop`, not centred, on a CPU, in two passes over memory in the place of five. `decay` must be below 1.
+
+    Adagrad has a fused kernel, for sum += gradient^2 and weight -= lr * gradient / sqrt(sum). So the state is held as
+    sum = (variance + eps) / (1 - decay), which decays before each step. A state dict has the variance itself.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, eps: float, decay: float) -> None:
+        super().__init__(parameters, lr, eps, decay, centred=False)
+        self._hold_as_sums()
+
+    def _hold_as_sums(self) -> None:
+        group = self.param_groups[0]
+        for weight in group["params"]:
+            variance = _laid_out_like(weight, self.state[weight]["variance"])
+            self.state[weight] = {"sum": (variance + group["eps"]) / (1 - group["decay"])}
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        group = self.param_groups[0]
+        for index, state in saved["state"].items():
+            saved["state"][index] = {"variance": (state["sum"] * (1 - group["decay"]) - group["eps"]).clamp_min(0)}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._hold_as_sums()
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        share = 1 - group["decay"]
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        sums = [self.state[weight]["sum"] for weight in weights]
+        least = torch.tensor(group["eps"] / share, dtype=group["params"][0].dtype)
+        for total in sums:
+            total.lerp_(least, share)
+        gradients = [_laid_out_like(weight, weight.grad) for weight in weights]
+        steps = [torch.ones(())] * len(weights)  # they count only for Adagrad's own decay of the learning rate
+        torch._fused_adagrad_(
+            weights,
+            gradients,
+            sums,
+            steps,
+            lr=group["lr"] / share**0.5,
+            lr_decay=0,
+            weight_decay=0,
+            eps=0,
+            maximize=False,
+        )
 
 
 class TorchRMSprop(Adam):
