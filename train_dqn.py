@@ -30,7 +30,7 @@ from atarilab.errors import UsageError, exit_status, note
 from atarilab.exploration import catalogue, optimism, selection
 from atarilab.exploration.off_policy import ReplayBonus
 from atarilab.exploration.settings import ReplayBonusConfig
-from atarilab.kernels import patches
+from atarilab.kernels import dense, patches
 from atarilab.learning import footprints, graphs, layers, optimisers, precision, q_heads, q_losses, schedules
 from atarilab.learning.means import Means
 from atarilab.learning.replay import Batch, Replay
@@ -162,7 +162,8 @@ class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, Eva
     cuda_graph: Annotated[bool, ADJUSTABLE] = True
     """On a GPU, replay acting and the whole update as CUDA graphs."""
     bf16: Annotated[bool, ADJUSTABLE] = False
-    """Compute updates in bfloat16, on recent GPUs and CPUs. Weights, last layers and losses stay in float32."""
+    """Compute updates in bfloat16, on recent GPUs and CPUs. Weights, last layers and losses stay in float32. On
+    AMD's CPUs, acting also reads the largest layers in bfloat16."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -240,6 +241,7 @@ class Agent:
         self.online = models.place(network, device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.parameters = [weight for weight in self.online.parameters() if weight.requires_grad]
+        self.rounded = dense.rounded_weights([self.online, self.target] if config.bf16 else [])
         captured = config.cuda_graph and device.type == "cuda"
         self.optimiser = make_optimiser(config, self.parameters, captured)
         self.init_kwargs = {"online": network.init_kwargs}
@@ -263,7 +265,8 @@ class Agent:
 
     def _q_values(self, obs: Tensor) -> Tensor:
         """obs [B, ...] -> [K, B, A]"""
-        return self.online.by_member(self.online(obs).q)
+        with self.rounded.using():
+            return self.online.by_member(self.online(obs).q)
 
     def player(self) -> players.Player:
         """A copy of the online network with its noise off, so that training cannot notice an evaluation."""
@@ -276,12 +279,13 @@ class Agent:
         """
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
-        with precision.bfloat16(self.device, self.config.bf16), patches.reusing_plans():
+        with precision.bfloat16(self.device, self.config.bf16), self.rounded.using(), patches.reusing_plans():
             fit, detached_q = self._loss(self, batch)  # a further term of the loss belongs in q_loss
         loss = (batch.weights * fit.loss).mean()
         loss.backward()
         norm = optimisers.clip_gradients(self.parameters, self.config.max_grad_norm)
         self.optimiser.step()
+        self.rounded.refresh()
         return {
             "loss/total": loss.detach(),
             "q/mean": detached_q.amax(1).mean(),

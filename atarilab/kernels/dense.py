@@ -7,6 +7,7 @@ repeats exactly.
 """
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atarilab.kernels import switch
+from atarilab.kernels import rounded, switch
 
 _LEAST_ROWS = 2
 _LEAST_PRODUCTS = 3_000_000  # a smaller product does not repay oneDNN's set-up
@@ -34,13 +35,28 @@ def _mkl_is_slow() -> bool:
 use_onednn = AVAILABLE and _mkl_is_slow()
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def streams_weight(rows: int, weight: Tensor) -> bool:
     """Whether oneDNN takes this product in one pass over `weight`, for little more than it costs to read it."""
     return use_onednn and 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT
+
+
+def rounded_weights(networks: Iterable[nn.Module]) -> rounded.RoundedWeights:
+    """bfloat16 copies of those of the networks' weights that gain by one on this processor."""
+    matrices = (weight for network in networks for weight in network.parameters() if weight.dim() == 2)
+    large = (weight for weight in matrices if weight.is_cpu and streams_weight(1, weight))
+    return rounded.RoundedWeights(weight for weight in large if weight.is_contiguous())
+
+
+def uses_copies(x: Tensor, *weights: Tensor) -> bool:
+    """Whether `x` is multiplied by the bfloat16 copies of these weights."""
+    if not (rounded.in_use and switch.enabled and switch.is_eager()):
+        return False
+    return all(id(weight) in rounded.in_use for weight in weights) and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
 
 
 def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,9 +67,9 @@ def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not streams_weight(len(x), weight):
-        return _product(x, weight, bias)
+        return onednn_product(x, weight, bias)
     # oneDNN copies its second factor into blocks, so that should be the small one.
-    return _by_row(_product(weight, x), bias)
+    return _by_row(onednn_product(weight, x), bias)
 
 
 def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,8 +95,8 @@ class _OneDnnLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
-            _product(grad, weight.T) if for_x else None,
-            _product(grad.T, x.T) if for_weight else None,
+            onednn_product(grad, weight.T) if for_x else None,
+            onednn_product(grad.T, x.T) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
@@ -100,6 +116,9 @@ class _TransposedLinear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
+    if uses_copies(x, weight):
+        output = rounded.product(x, rounded.copy_of(weight))
+        return output.float() if bias is None else output + bias
     rows = x.numel() // x.shape[-1]
     large = rows >= _LEAST_ROWS and rows * weight.numel() >= _LEAST_PRODUCTS
     large = large or (weight.is_contiguous() and streams_weight(rows, weight))  # copying a slice would cost more

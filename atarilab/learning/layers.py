@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm
 
-from atarilab.kernels import switch
-from atarilab.kernels.dense import Linear, linear, streams_weight
+from atarilab.kernels import noisy, switch
+from atarilab.kernels.dense import Linear, linear, streams_weight, uses_copies
 from atarilab.learning import precision
 
 M = TypeVar("M", bound=nn.Module)
@@ -143,8 +143,10 @@ class NoisyLinear(Linear):
         if not self.holds_noise:
             normal = torch.randn(self.in_features + self.out_features, dtype=self.weight.dtype, device=x.device)
             self._noise = _signed_root(normal)
-        noise_in = self._noise[: self.in_features]
-        noise_out = self._noise[self.in_features :]
+        noise_in, noise_out = self._noise.split_with_sizes([self.in_features, self.out_features])
+        if uses_copies(x, self.weight, self.weight_sigma):
+            bias = self.bias.addcmul(self.bias_sigma, noise_out)
+            return noisy.linear(x, self.weight, self.weight_sigma, noise_in, noise_out, bias)
         if _one_product_pays(x, self.weight):
             weight = self.weight.addcmul(self.weight_sigma * noise_in, noise_out[:, None])
             return linear(x, weight, self.bias.addcmul(self.bias_sigma, noise_out))
@@ -154,13 +156,13 @@ class NoisyLinear(Linear):
 
 def with_last_noise(network: nn.Module, obs: Tensor) -> Any:
     """`network(obs)`, in which each noisy layer has the noise of its last pass."""
-    noisy = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
-    for layer in noisy:
+    layers = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
+    for layer in layers:
         layer.holds_noise = True
     try:
         return network(obs)
     finally:
-        for layer in noisy:
+        for layer in layers:
             layer.holds_noise = False
 
 
