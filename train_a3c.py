@@ -121,7 +121,7 @@ def build(config: Config, spaces: Spaces) -> tuple[models.A3cPolicy, torch.optim
     weights = models.place(policy, CPU).parameters()
     if config.optimiser == "adam":
         return policy, optimisers.Adam(weights, config.lr, config.adam_eps).allocated()
-    if config.rmsprop_decay < 1:
+    if config.fast_kernels and config.rmsprop_decay < 1:
         return policy, optimisers.FusedRMSprop(weights, config.lr, config.rmsprop_eps, config.rmsprop_decay)
     return policy, optimisers.RMSprop(weights, config.lr, config.rmsprop_eps, config.rmsprop_decay, centred=False)
 

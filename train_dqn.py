@@ -163,7 +163,7 @@ class Config(ReplayBonusConfig, models.EncoderConfig, envs.ClassicEnvConfig, Eva
     """On a GPU, replay acting and the whole update as CUDA graphs."""
     bf16: Annotated[bool, ADJUSTABLE] = False
     """Compute updates in bfloat16, on recent GPUs and CPUs. Weights, last layers and losses stay in float32. On
-    AMD's CPUs, acting also reads the largest layers in bfloat16."""
+    AMD's CPUs with AVX-512, acting also reads the large hidden layers in bfloat16."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -279,10 +279,11 @@ class Agent:
         """
         batch = Batch(*tensors)
         self.optimiser.zero_grad()
-        with precision.bfloat16(self.device, self.config.bf16), self.rounded.using(), patches.reusing_plans():
-            fit, detached_q = self._loss(self, batch)  # a further term of the loss belongs in q_loss
-        loss = (batch.weights * fit.loss).mean()
-        loss.backward()
+        with self.rounded.using():
+            with precision.bfloat16(self.device, self.config.bf16), patches.reusing_plans():
+                fit, detached_q = self._loss(self, batch)  # a further term of the loss belongs in q_loss
+            loss = (batch.weights * fit.loss).mean()
+            loss.backward()
         norm = optimisers.clip_gradients(self.parameters, self.config.max_grad_norm)
         self.optimiser.step()
         self.rounded.refresh()

@@ -129,6 +129,18 @@ def test_the_network_has_the_papers_size():
     assert sum(weight.numel() for weight in network.parameters()) == 677_429
 
 
+def test_no_fast_kernels_gives_the_plain_rmsprop_and_the_same_weights(monkeypatch):
+    def learned(**settings):
+        worker, snapshot = make_worker(**settings)
+        for step in range(3):
+            worker.update(worker.play(), step)
+        return snapshot()
+
+    fused = learned()
+    monkeypatch.delattr(torch, "_fused_adagrad_")
+    torch.testing.assert_close(learned(fast_kernels=False), fused, atol=1e-7, rtol=1e-6)
+
+
 CHANGES = [
     ({"encoder": "der"}, {"pad_frames": "off"}),
     ({}, {"env": "toys:Counter-v0", "seed": 2, "envs_per_worker": 2, "t_max": 3, "clip_rewards": "off", "lr": 0.01}),

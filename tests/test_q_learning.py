@@ -203,6 +203,7 @@ def test_a3cs_fused_rmsprop_follows_the_plain_one_and_reads_its_checkpoints(eps,
     ours, exact, unused = (torch.nn.Parameter(weight) for weight in (start.clone(), start.double(), torch.ones(2)))
     fused = optimisers.FusedRMSprop([ours, unused], 0.1, eps, decay)
     plain = optimisers.RMSprop([exact, unused], 0.1, eps, decay, centred=False)
+    fused.step()  # no weight has a gradient yet
     for step, gradient in enumerate(torch.randn(300, *start.shape) * torch.logspace(-4, 1, 4)):
         ours.grad = gradient  # its strides are not the weight's
         exact.grad = gradient.double()

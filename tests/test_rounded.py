@@ -1,5 +1,7 @@
 """--bf16 on a CPU: the kept copies follow their weights, and their products are the plain ones to bfloat16's digits."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -80,6 +82,29 @@ def test_no_copy_is_used_outside_the_block_on_many_rows_or_without_fast_kernels(
     assert_each_close(outputs, 3 * [nn.functional.linear(x[:4], layer.weight, layer.bias)], 1e-5)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_large_last_layer_stays_in_float32(noisy, autocast):
+    layer = layers.NoisyOutput(200, 48, 0.5) if noisy else layers.Output(200, 48)
+    x = torch.randn(4, 200)
+    expected = under_one_noise(layer, x)
+    with dense.rounded_weights([layer]).using(), precision.bfloat16(CPU, autocast):
+        assert under_one_noise(layer, x).equal(expected)
+
+
+@torch.no_grad()
+def test_a_clone_has_copies_of_its_own_weights():
+    layer = make_layer("plain")
+    copies = dense.rounded_weights([layer])
+    with copies.using():
+        rounded.copy_of(layer.weight)
+    clone, its_copies = copy.deepcopy((layer, copies))
+    clone.weight.data.neg_()
+    with its_copies.using():
+        assert rounded.copy_of(clone.weight).equal(-layer.weight.bfloat16())
+        assert not dense.uses_copies(torch.ones(200), layer.weight)
+
+
 CHANGES = {
     "loading": lambda layer, other: layer.load_state_dict(other.state_dict()),
     "Polyak averaging through .data": lambda layer, other: layer.weight.data.lerp_(other.weight.data, 0.005),
@@ -115,6 +140,7 @@ def test_an_agent_rounds_its_target_once_for_each_copying_and_its_online_network
     rounds = []
     round_now = rounded._Copy.round
     monkeypatch.setattr(rounded._Copy, "round", lambda self: rounds.append(id(self.weight)) or round_now(self))
+    monkeypatch.setattr(rounded._Copy, "_stamp", lambda self: self.weight._version)  # as if the watched units were dead
     learner = learner_for(bf16=True, hidden=128, optimiser=optimiser)
     play(learner, 40)
     online, target = (network.advantage[0].weight_sigma for network in (learner.agent.online, learner.agent.target))

@@ -56,7 +56,7 @@ def uses_copies(x: Tensor, *weights: Tensor) -> bool:
     """Whether `x` is multiplied by the bfloat16 copies of these weights."""
     if not (rounded.in_use and switch.enabled and switch.is_eager()):
         return False
-    return all(id(weight) in rounded.in_use for weight in weights) and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
+    return all(weight in rounded.in_use for weight in weights) and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
 
 
 def _by_row(columns: Tensor, bias: Tensor | None) -> Tensor:

@@ -45,7 +45,7 @@ class RoundedWeights:
     """Copies of `weights`, which are large, contiguous and on the CPU."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        self._copies = {id(weight): _Copy(weight) for weight in weights}
+        self._copies = {weight: _Copy(weight) for weight in weights}
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
@@ -65,14 +65,15 @@ class RoundedWeights:
                 copy.round()
 
 
-in_use: dict[int, _Copy] = {}
-"""By the id of the weight."""
+in_use: dict[Tensor, _Copy] = {}
+
+NO_COPIES = RoundedWeights([])
 
 
 class _AsCopy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return in_use[id(weight)].up_to_date().detach()
+        return in_use[weight].up_to_date().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class _AsCopy(torch.autograd.Function):
 
 def copy_of(weight: Tensor) -> Tensor:
     """`weight.bfloat16()`, with its gradient."""
-    return _AsCopy.apply(weight) if torch.is_grad_enabled() else in_use[id(weight)].up_to_date()
+    return _AsCopy.apply(weight) if torch.is_grad_enabled() else in_use[weight].up_to_date()
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:

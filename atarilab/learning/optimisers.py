@@ -111,8 +111,10 @@ class FusedRMSprop(RMSprop):
         group = self.param_groups[0]
         share = 1 - group["decay"]
         weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
         sums = [self.state[weight]["sum"] for weight in weights]
-        least = torch.tensor(group["eps"] / share, dtype=group["params"][0].dtype)
+        least = torch.tensor(group["eps"] / share, dtype=weights[0].dtype)
         for total in sums:
             total.lerp_(least, share)
         gradients = [_laid_out_like(weight, weight.grad) for weight in weights]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atarilab.errors import UsageError
+from atarilab.kernels import rounded, switch
 
 WITHOUT_FLOAT64 = {"mps"}
 """Kinds of device."""
@@ -33,7 +34,10 @@ def bfloat16(device: torch.device, on: bool) -> contextlib.AbstractContextManage
 
 
 def in_float32(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`layer(x)`, outside any such block. Converting its output afterwards would come too late."""
+    """`layer(x)`, outside any such block and without rounded weights. Converting its output would come too late."""
+    if switch.is_eager() and rounded.in_use:
+        with rounded.NO_COPIES.using():
+            return in_float32(layer, x)
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return layer(x)
     with torch.autocast(x.device.type, enabled=False):
