@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import models
 import support
 import train_dqn
 from atarilab.kernels import dense, rounded, switch
@@ -177,3 +179,15 @@ def test_a_run_with_copies_resumes_exactly():
     with stopping_at(26):
         train("broken", **settings)
     assert_same_run(train("broken", **settings), train("whole", **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noisy", [False, True])
+def test_an_agent_with_copies_learns_the_true_values(noisy):
+    task = {"env": "toys:Gamble-v0", "gamma": 0.8, "n_step": 1, "prioritised": False, "noisy": noisy, "bf16": True}
+    sizes = {"num_envs": 16, "learning_starts": 1600, "steps_per_update": 16, "total_steps": 6400, "target_steps": 640}
+    shape = {"batch_size": 64, "lr": 2e-3, "v_min": -1, "v_max": 1, "atoms": 21}
+    run = train("run", **task, **sizes, **shape, epsilon_schedule="linear", epsilon_end=1)
+    player = models.load_player(support.latest(run), CPU)
+    decision = player.act(np.eye(3, dtype=np.float32)[:2], np.ones(2, bool), np.random.default_rng(0))
+    np.testing.assert_allclose(decision.preferences, [[0.4, 0.2], [0.5, -0.5]], atol=0.08)
