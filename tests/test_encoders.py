@@ -165,7 +165,7 @@ def test_rows_with_one_hash_stay_apart(monkeypatch):
     assert np.array_equal(table[kept][numbers], table)
 
 
-@pytest.mark.parametrize(("name", "size"), [("nature", 84), ("small", 81), ("tiny", 30)])
+@pytest.mark.parametrize(("name", "size"), [("nature", 84), ("small", 81)])
 def test_sorting_finds_repeats_that_are_not_neighbours_and_gives_the_plain_numbers(montezuma, name, size, monkeypatch):
     images = montezuma[:1, :, :size, :size].repeat(32, 1, 1, 1)
     images[::2, -1, 10:14, 12] ^= 255  # two frames take turns

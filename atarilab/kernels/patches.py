@@ -24,6 +24,8 @@ from atarilab.kernels import dense, repeats
 _FIRST_LAYER_LIMIT = 0.35
 _LATER_LAYER_LIMIT = 0.8
 
+_LEAST_SORTED_WEIGHT = 8192  # entries, in the last layer
+
 
 class PixelNormaliser(Protocol):
     """Turns each pixel x into clamp((x - mean) * scale, -clip, clip)."""
@@ -116,8 +118,7 @@ def _make_plan(
         if _share(new) > _LATER_LAYER_LIMIT:
             break
         masks.append(new)
-    # Sorting pays through the later layers, which have much to save only if their windows overlap.
-    sort = may_sort and len(masks) == len(windows) and all(stride < size for size, stride in windows)
+    sort = may_sort and len(masks) == len(windows)
     y, x, sample = _where(masks[0])
     patches, rows = _table(_cut_out(pixels, *windows[0], (sample, y, x)).numpy(), masks[0], sort)
     places = None if sort else torch.from_numpy(y * masks[0].shape[1] + x)
@@ -163,7 +164,9 @@ def _plan(images: Tensor, padding: tuple[int, ...] | None, convs: Sequence[nn.Co
     # Holding the batch keeps its id from being reused.
     key = id(images), images._version, padding, *windows, by_place, images
     if key not in _plans:
-        _plans[key] = _make_plan(images, padding, windows, may_sort=not by_place)
+        # Sorting pays through the later layers, which have much to save only if they are large and overlap.
+        pays = convs[-1].weight.numel() >= _LEAST_SORTED_WEIGHT and all(stride < size for size, stride in windows)
+        _plans[key] = _make_plan(images, padding, windows, may_sort=pays and not by_place)
     return _plans[key]
 
 
