@@ -67,6 +67,7 @@ def like_a_gpu(recorder=Recorder):
     with (
         mock.patch.dict(graphs.RECORDERS, {"cpu": recorder} if recorder else {}),
         mock.patch.object(convolutions, "SMALLEST_SHARED_BATCH", 2**62),
+        mock.patch.object(convolutions, "_SHORTEST_SHARED_SEGMENT", 2**62),
         mock.patch.object(dense, "_LEAST_PRODUCTS", 2**62),
         mock.patch.object(dense, "_LARGE_WEIGHT", 2**62),
         mock.patch.object(optimisers, "switch", mock.Mock(enabled=False)),

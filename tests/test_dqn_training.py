@@ -58,15 +58,21 @@ def play(learner, steps):
         learner.store(actions)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("head", ["q", "c51", "qr", "iqn"])
-def test_each_head_learns_the_true_values(head):
+def assert_learns_the_gamble(**settings):
+    """Returns the trained agent's decision in the first two states."""
     task = {"env": "toys:Gamble-v0", "gamma": 0.8, "n_step": 1, "noisy": False, "epsilon_end": 1, "prioritised": False}
     sizes = {"num_envs": 16, "learning_starts": 1600, "steps_per_update": 16, "total_steps": 6400, "target_steps": 640}
     shape = {"batch_size": 64, "lr": 2e-3, "v_min": -1, "v_max": 1, "atoms": 21, "quantiles": 8}
-    player = models.load_player(latest(train("run", head=head, **task, **sizes, **shape)), CPU)
+    player = models.load_player(latest(train("run", **task | sizes | shape | settings)), CPU)
     decision = player.act(np.eye(3, dtype=np.float32)[:2], np.ones(2, bool), np.random.default_rng(0))
     np.testing.assert_allclose(decision.preferences, [[0.4, 0.2], [0.5, -0.5]], atol=0.08)
+    return decision
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["q", "c51", "qr", "iqn"])
+def test_each_head_learns_the_true_values(head):
+    decision = assert_learns_the_gamble(head=head)
     if head != "q":
         returns, weights = decision.outcomes[0][1], decision.outcomes[1][1]
         assert np.average((returns - 0.5) ** 2, weights=weights) > 0.05  # it knows that the coin is a gamble

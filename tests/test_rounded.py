@@ -2,18 +2,16 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
-import models
 import support
 import train_dqn
 from atarilab.kernels import dense, rounded, switch
 from atarilab.learning import layers, optimisers, precision
 from support import CPU, assert_each_close, assert_same_run, stopping_at
-from test_dqn_training import TOY, learner_for, play, train
+from test_dqn_training import TOY, assert_learns_the_gamble, learner_for, play, train
 
 pytestmark = pytest.mark.skipif(
     not (dense.AVAILABLE and precision.cpu_has_bfloat16()), reason="needs oneDNN's bfloat16"
@@ -184,10 +182,4 @@ def test_a_run_with_copies_resumes_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("noisy", [False, True])
 def test_an_agent_with_copies_learns_the_true_values(noisy):
-    task = {"env": "toys:Gamble-v0", "gamma": 0.8, "n_step": 1, "prioritised": False, "noisy": noisy, "bf16": True}
-    sizes = {"num_envs": 16, "learning_starts": 1600, "steps_per_update": 16, "total_steps": 6400, "target_steps": 640}
-    shape = {"batch_size": 64, "lr": 2e-3, "v_min": -1, "v_max": 1, "atoms": 21}
-    run = train("run", **task, **sizes, **shape, epsilon_schedule="linear", epsilon_end=1)
-    player = models.load_player(support.latest(run), CPU)
-    decision = player.act(np.eye(3, dtype=np.float32)[:2], np.ones(2, bool), np.random.default_rng(0))
-    np.testing.assert_allclose(decision.preferences, [[0.4, 0.2], [0.5, -0.5]], atol=0.08)
+    assert_learns_the_gamble(noisy=noisy, bf16=True, epsilon_schedule="linear")
