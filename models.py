@@ -21,6 +21,7 @@ from atarilab.errors import UsageError
 from atarilab.exploration import catalogue, optimism
 from atarilab.exploration.bonus import Bonus
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.kernels.cpu_graphs import graphed
 from atarilab.kernels.dense import Linear
 from atarilab.learning import distributions, encoders, layers, normalisers, precision, q_heads
 from atarilab.playing import players
@@ -259,6 +260,7 @@ class A3cPolicy(ActorCritic):
         self.critic = Linear(_TRUNK_WIDTH, 1)
         self.log_std = nn.Parameter(torch.zeros(num_actions)) if continuous else None
 
+    @graphed
     def forward(self, obs: Tensor, state: Tensor, starts: Tensor) -> PolicyOutput:
         """As `PpoPolicy.forward`."""
         x = _embed(obs, self.encoder, self.obs_normaliser, self.trunk)
@@ -320,6 +322,7 @@ class QNetwork(nn.Module):
             plain: dict[str, Any] = {"sigma0": 0.0, "head": {"kind": "q"}, "prior_scale": 0.0}
             self.prior = QNetwork(**self.init_kwargs | plain).requires_grad_(False)
 
+    @graphed
     def forward(self, obs: Tensor) -> q_heads.Estimate:
         """obs [B, ...]."""
         return self.estimate(*self.encode(obs))
@@ -328,6 +331,7 @@ class QNetwork(nn.Module):
         """The part of the pass that draws no noise: features [B, F], and the prior's share of Q [K * B, A]."""
         return self.encoder(obs), None if self.prior is None else self._prior_scale * self.prior(obs).q
 
+    @graphed
     def estimate(self, features: Tensor, prior: Tensor | None) -> q_heads.Estimate:
         """The rest of the pass."""
         if self.shared is None:

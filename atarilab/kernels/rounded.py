@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atarilab.kernels import recording
+
 _WATCHED = 61  # entries of each weight. A prime, so that they do not fall in a few columns.
 
 
@@ -82,7 +84,7 @@ class _AsCopy(torch.autograd.Function):
 
 def copy_of(weight: Tensor) -> Tensor:
     """`weight.bfloat16()`, with its gradient."""
-    return _AsCopy.apply(weight) if torch.is_grad_enabled() else in_use[weight].up_to_date()
+    return _AsCopy.apply(weight) if torch.is_grad_enabled() else recording.as_step(in_use[weight].up_to_date)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -91,8 +93,8 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if x.numel() > x.shape[-1]:  # oneDNN copies its second factor into blocks, so that should be the small one
         return torch.mm(weight, x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
     was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)  # for one row, torch's own kernel is twice as fast
+    recording.as_step(torch._C._set_mkldnn_enabled, False)  # for one row, torch's own kernel is twice as fast
     try:
         return F.linear(x, weight)
     finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
+        recording.as_step(torch._C._set_mkldnn_enabled, was_enabled)

@@ -1,0 +1,166 @@
+"""The CPU's counterpart of a CUDA graph, for small passes that need no gradient. It gives the very same numbers."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from atarilab.errors import note
+from atarilab.kernels import recording, rounded, snapshots, switch
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_PLAIN_CALLS = 8  # a pass that is made only now and then does not repay recording
+_AUDIT_GAP = 256  # calls
+_MOST_GRAPHS = 4  # of one method of one network
+
+
+def graphed(method: Method) -> Method:
+    """Marks a network's method whose result follows from its tensor arguments and its modules' attributes alone.
+
+    Without a gradient on a CPU, its operations are then recorded and replayed, and its Python seldom runs.
+    That stops by itself for a subclass, a hook, a module from outside torch and atarilab, or a pass that reads values.
+    """
+    graphs: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], _Graph]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(method)
+    def call(network: nn.Module, *inputs: Any, **named: Any) -> Any:
+        key = None if named else _key(inputs)
+        if key is None:
+            return method(network, *inputs, **named)
+        own = graphs.get(network) or graphs.setdefault(network, {})
+        if key not in own and len(own) < _MOST_GRAPHS:
+            own[key] = _Graph(method)
+        return own[key](network, inputs) if key in own else method(network, *inputs)
+
+    return cast(Method, call)
+
+
+def _key(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that the kernels' choices depend on, outside the network. None if no graph may be used."""
+    if torch.is_grad_enabled() or not (switch.enabled and switch.is_eager()):
+        return None
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():  # something is watching
+        return None
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    key: list[Any] = [autocast, torch.is_inference_mode_enabled(), id(rounded.in_use)]
+    for tensor in inputs:
+        if type(tensor) is Tensor and tensor.is_cpu:
+            key += tensor.shape, tensor.stride(), tensor.dtype
+        elif tensor is None:
+            key.append(None)
+        else:
+            return None
+    return tuple(key)
+
+
+def _is_known(network: nn.Module, method: Callable[..., Any]) -> bool:
+    kind = type(network)
+    if (kind.__module__, kind.__qualname__) != (method.__module__, method.__qualname__.rpartition(".")[0]):
+        return False
+    modules = list(network.modules())
+    foreign = [module for module in modules if not type(module).__module__.startswith(("torch.nn.", "atarilab."))]
+    return all(type(module) is kind for module in foreign) and all(switch.is_exactly(m, type(m)) for m in modules)
+
+
+def _copy(results: Any) -> Any:
+    """Of tensors, or of tuples of them. The next replay overwrites the originals."""
+    if isinstance(results, Tensor):
+        return results.clone()
+    if isinstance(results, tuple):
+        return tuple.__new__(type(results), map(_copy, results))
+    if results is not None:
+        raise recording.UnrecordableError(f"it returns a {type(results).__name__}")
+    return None
+
+
+def _are_equal(results: Any, expected: Any) -> bool:
+    ours, theirs = ([leaf for leaf in _pytree.tree_leaves(tree) if leaf is not None] for tree in (results, expected))
+    if [(leaf.shape, leaf.dtype) for leaf in ours] != [(leaf.shape, leaf.dtype) for leaf in theirs]:
+        return False
+    return all(a.allclose(b, rtol=0, atol=0, equal_nan=True) for a, b in zip(ours, theirs, strict=True))
+
+
+class _Recorded(NamedTuple):
+    snapshot: snapshots.Snapshot
+    """Of the network. The steps are right for as long as it holds."""
+    inputs: list[Tensor | None]
+    steps: list[recording.Step]
+    results: Any
+
+    def replay(self, inputs: Sequence[Tensor | None]) -> Any:
+        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+            for static, tensor in zip(self.inputs, inputs, strict=True):
+                if static is not None and tensor is not None:
+                    static.copy_(tensor)
+            for step in self.steps:
+                step()
+            return _copy(self.results)
+
+
+class _Graph:
+    """One method of one network, for one kind of inputs."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+        self._copies = rounded.in_use  # holding them keeps their id, which is in the key, from being reused
+        self._calls = 0
+        self._patience: float = _PLAIN_CALLS
+        """The calls before the next recording. It doubles with each, so a network that keeps changing costs little."""
+        self._recorded: _Recorded | None = None
+
+    def __call__(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
+        if self._recorded and not self._recorded.snapshot.holds():
+            self._recorded = None
+            self._calls = 0
+        self._calls += 1
+        if self._recorded is None:
+            return self._method(network, *inputs) if self._calls < self._patience else self._record(network, inputs)
+        if self._calls % _AUDIT_GAP:
+            return self._recorded.replay(inputs)
+        results, agrees = self._audit(network, self._recorded, inputs)
+        if not agrees:
+            self._recorded = None
+            self._patience = math.inf
+            note(
+                f"{self._method.__qualname__} depends on a value outside its network, and up to {_AUDIT_GAP} calls used"
+                " an old one. It runs as Python from here on. Make that value an attribute, or remove @graphed."
+            )
+        return results
+
+    def _audit(self, network: nn.Module, recorded: _Recorded, inputs: Sequence[Tensor | None]) -> tuple[Any, bool]:
+        """The results of the Python, and whether a replay under the same noise gives them too."""
+        with torch.random.fork_rng(devices=[]):
+            replayed = recorded.replay(inputs)
+        results = self._method(network, *map(_copy, inputs))  # aligned as the recording's are, which MKL can tell
+        return results, _are_equal(replayed, results)
+
+    def _record(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
+        """A plain call. Further ones, which leave no trace, are then recorded and audited."""
+        self._calls = 0
+        self._patience *= 2
+        if not _is_known(network, self._method):
+            return self._method(network, *inputs)
+        before = snapshots.Snapshot(network)
+        results = self._method(network, *inputs)
+        assigned = before.replaced_tensors()  # such as a noisy layer's last noise
+        if assigned is None:
+            return results
+        snapshot = snapshots.Snapshot(network, ignored=assigned)
+        static = [_copy(tensor) for tensor in inputs]
+        readable = [tensor for tensor in (*static, *snapshot.tensors) if tensor is not None]
+        with contextlib.ExitStack() as stack:
+            stack.callback(snapshots.restorer(assigned))
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            stack.enter_context(contextlib.suppress(recording.UnrecordableError))
+            outputs, steps = recording.record(lambda: self._method(network, *static), readable)
+            recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned)], outputs)
+            _, agrees = self._audit(network, recorded, inputs)
+            self._recorded = recorded if agrees else None
+        return results

@@ -1,0 +1,123 @@
+"""Recording a pass on the CPU as a list of calls that write into fixed memory.
+
+As the memory is fixed, a view needs no call at all. On one observation, views and Python take longer than arithmetic.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Step = Callable[[], object]
+
+_MOST_BYTES = 2**23  # a larger pass is bound by its arithmetic
+
+# Torch's function of the same name takes each one's arguments, and `out`.
+_WITH_OUT = {"abs", "add", "addcmul", "addmm", "cat", "clamp_min", "div", "exp", "mm", "mul", "rsqrt", "sub"}
+_WITH_OUT |= {"_log_softmax", "sigmoid", "tanh"}
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+
+
+class UnrecordableError(Exception):
+    """The pass does something that a list of calls cannot repeat."""
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _KeepingValuesInTorch(TorchFunctionMode):
+    """On a CPU, these hand a tensor's values to Python without any operation."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"):
+            raise UnrecordableError(f"it calls {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, readable: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.readable = {_address(tensor) for tensor in readable}
+        self._made: dict[int, int] = {}
+        """For the address of each result, its bytes."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = _pytree.tree_leaves((args, kwargs))
+        used = {_address(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
+        if _UNREPEATABLE.intersection(func.tags) or any(isinstance(leaf, torch.Generator) for leaf in leaves):
+            raise UnrecordableError(f"it calls {func}")
+        if used - self.readable - self._made.keys():
+            raise UnrecordableError(f"{func} reads a tensor that may be replaced")
+        in_place = func._schema.is_mutable
+        if in_place and not (func.overloadpacket.__name__.endswith("_") and self._was_made(args[0])):
+            raise UnrecordableError(f"{func} changes a tensor from outside")
+        result = func(*args, **kwargs)
+        if in_place:
+            self.steps.append(functools.partial(func._op, *args, **kwargs))
+        elif not func.is_view:
+            self._keep(result, used, func, args, kwargs)
+        return result
+
+    def _was_made(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and _address(value) in self._made
+
+    def _keep(self, result: Any, used: set[int], func: Any, args: Any, kwargs: Any) -> None:
+        if not (isinstance(result, Tensor) and result.is_cpu):
+            raise UnrecordableError(f"{func} does not give one tensor on the CPU")
+        if _address(result) in used:  # a view that torch does not declare
+            return
+        self._made[_address(result)] = result.untyped_storage().nbytes()
+        if sum(self._made.values()) > _MOST_BYTES:
+            raise UnrecordableError("it is too large")
+        self.steps.append(_writing_into(result, func, args, kwargs))
+
+
+def _writing_into(result: Tensor, func: Any, args: Any, kwargs: Any) -> Step:
+    name = func.overloadpacket.__name__
+    if name in ("clone", "_to_copy"):
+        return functools.partial(result.copy_, args[0])
+    if name == "randn":
+        return result.normal_
+    if name == "relu":
+        return functools.partial(torch.clamp_min, args[0], 0, out=result)
+    if name in _WITH_OUT:
+        return functools.partial(getattr(torch, name), *args, **kwargs, out=result)
+    return lambda: result.copy_(func._op(*args, **kwargs))
+
+
+_recorder: _Recorder | None = None
+
+
+def record(work: Callable[[], Any], readable: Iterable[Tensor]) -> tuple[Any, list[Step]]:
+    """Runs `work`, which needs no gradient. Returns its results, and the steps that fill them in again.
+
+    It may read the memory of `readable` tensors, and change none but its own. The steps must run outside autocast.
+    """
+    global _recorder
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # or a weight's conversion might not be among the steps
+    _recorder = _Recorder(readable)
+    try:
+        with _KeepingValuesInTorch(), _recorder:
+            return work(), _recorder.steps
+    finally:
+        _recorder = None
+        torch.set_autocast_cache_enabled(was_caching)
+
+
+def as_step(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which a recording will call too. If that gives a tensor, it must always be the same."""
+    result = function(*arguments)
+    if _recorder is not None:
+        _recorder.steps.append(functools.partial(function, *arguments))
+        if isinstance(result, Tensor):
+            _recorder.readable.add(_address(result))
+    return result
