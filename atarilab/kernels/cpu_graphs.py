@@ -1,10 +1,12 @@
 """The CPU's counterpart of a CUDA graph, for small passes that need no gradient. It gives the very same numbers."""
 
 import contextlib
+import contextvars
 import functools
 import math
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -42,14 +44,28 @@ def graphed(method: Method) -> Method:
     return cast(Method, call)
 
 
+_may_replay = contextvars.ContextVar("may_replay", default=True)
+
+
+@contextlib.contextmanager
+def _all_in_python() -> Iterator[None]:
+    """One graphed method may call another, and an audit must run the Python of both."""
+    token = _may_replay.set(False)
+    try:
+        yield
+    finally:
+        _may_replay.reset(token)
+
+
 def _key(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that the kernels' choices depend on, outside the network. None if no graph may be used."""
-    if torch.is_grad_enabled() or not (switch.enabled and switch.is_eager()):
+    if torch.is_grad_enabled() or not (switch.enabled and switch.is_eager() and _may_replay.get()):
         return None
     if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():  # something is watching
         return None
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    key: list[Any] = [autocast, torch.is_inference_mode_enabled(), id(rounded.in_use)]
+    key: list[Any] = [autocast, torch.is_inference_mode_enabled(), torch._C._get_mkldnn_enabled(), id(rounded.in_use)]
+    key.append(threading.get_ident())  # threads cannot share a graph's memory
     for tensor in inputs:
         if type(tensor) is Tensor and tensor.is_cpu:
             key += tensor.shape, tensor.stride(), tensor.dtype
@@ -134,6 +150,7 @@ class _Graph:
             )
         return results
 
+    @_all_in_python()
     def _audit(self, network: nn.Module, recorded: _Recorded, inputs: Sequence[Tensor | None]) -> tuple[Any, bool]:
         """The results of the Python, and whether a replay under the same noise gives them too."""
         with torch.random.fork_rng(devices=[]):
@@ -141,6 +158,7 @@ class _Graph:
         results = self._method(network, *map(_copy, inputs))  # aligned as the recording's are, which MKL can tell
         return results, _are_equal(replayed, results)
 
+    @_all_in_python()
     def _record(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
         """A plain call. Further ones, which leave no trace, are then recorded and audited."""
         self._calls = 0
@@ -158,7 +176,7 @@ class _Graph:
         with contextlib.ExitStack() as stack:
             stack.callback(snapshots.restorer(assigned))
             stack.enter_context(torch.random.fork_rng(devices=[]))
-            stack.enter_context(contextlib.suppress(recording.UnrecordableError))
+            stack.enter_context(contextlib.suppress(Exception))  # the plain call worked, so training can go on
             outputs, steps = recording.record(lambda: self._method(network, *static), readable)
             recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned)], outputs)
             _, agrees = self._audit(network, recorded, inputs)

@@ -139,7 +139,11 @@ def _share(new: np.ndarray) -> float:
 
 def _where(new: np.ndarray) -> tuple[np.ndarray, ...]:
     """The row, column and sample of each new patch."""
-    return np.unravel_index(_filled(np.flatnonzero(new)), new.shape)
+    _, width, count = new.shape
+    indices = _filled(np.flatnonzero(new))
+    places = indices // count  # `unravel_index` and `divmod` are several times slower
+    rows = places // width
+    return rows, places - rows * width, indices - places * count
 
 
 def _filled(indices: np.ndarray) -> np.ndarray:

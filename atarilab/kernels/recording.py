@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from atarilab.kernels import switch
+
 Step = Callable[[], object]
 
 _MOST_BYTES = 2**23  # a larger pass is bound by its arithmetic
@@ -48,6 +50,11 @@ class _Recorder(TorchDispatchMode):
         self._made: dict[int, int] = {}
         """For the address of each result, its bytes."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch would import its compiler to say so, which takes a second."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         leaves = _pytree.tree_leaves((args, kwargs))
@@ -60,24 +67,27 @@ class _Recorder(TorchDispatchMode):
         if in_place and not (func.overloadpacket.__name__.endswith("_") and self._was_made(args[0])):
             raise UnrecordableError(f"{func} changes a tensor from outside")
         result = func(*args, **kwargs)
+        results = _pytree.tree_leaves(result)
+        is_view = all(isinstance(leaf, Tensor) and _address(leaf) in used for leaf in results)
         if in_place:
-            self.steps.append(functools.partial(func._op, *args, **kwargs))
-        elif not func.is_view:
-            self._keep(result, used, func, args, kwargs)
+            self._add(functools.partial(func._op, *args, **kwargs))
+        elif not is_view:
+            self._keep(result)
+            self._add(_writing_into(result, func, args, kwargs))
         return result
 
     def _was_made(self, value: Any) -> bool:
         return isinstance(value, Tensor) and _address(value) in self._made
 
-    def _keep(self, result: Any, used: set[int], func: Any, args: Any, kwargs: Any) -> None:
+    def _keep(self, result: Any) -> None:
         if not (isinstance(result, Tensor) and result.is_cpu):
-            raise UnrecordableError(f"{func} does not give one tensor on the CPU")
-        if _address(result) in used:  # a view that torch does not declare
-            return
+            raise UnrecordableError("an operation does not give one tensor on the CPU")
         self._made[_address(result)] = result.untyped_storage().nbytes()
         if sum(self._made.values()) > _MOST_BYTES:
             raise UnrecordableError("it is too large")
-        self.steps.append(_writing_into(result, func, args, kwargs))
+
+    def _add(self, step: Step) -> None:
+        self.steps.append(step if torch._C._get_mkldnn_enabled() else functools.partial(switch.without_onednn, step))
 
 
 def _writing_into(result: Tensor, func: Any, args: Any, kwargs: Any) -> Step:
@@ -113,11 +123,10 @@ def record(work: Callable[[], Any], readable: Iterable[Tensor]) -> tuple[Any, li
         torch.set_autocast_cache_enabled(was_caching)
 
 
-def as_step(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, which a recording will call too. If that gives a tensor, it must always be the same."""
-    result = function(*arguments)
+def renewed(update: Callable[[], Tensor]) -> Tensor:
+    """`update()`, which brings one fixed tensor up to date and returns it. A recording will call it again."""
+    tensor = update()
     if _recorder is not None:
-        _recorder.steps.append(functools.partial(function, *arguments))
-        if isinstance(result, Tensor):
-            _recorder.readable.add(_address(result))
-    return result
+        _recorder.steps.append(update)
+        _recorder.readable.add(_address(tensor))
+    return tensor

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from atarilab.kernels import recording
+from atarilab.kernels import recording, switch
 
 _WATCHED = 61  # entries of each weight. A prime, so that they do not fall in a few columns.
 
@@ -62,7 +62,7 @@ class RoundedWeights:
 
     def refresh(self) -> None:
         """Call it after an optimiser's step: torch does not count the changes that a fused one makes."""
-        for copy in self._copies.values():
+        for copy in reversed(self._copies.values()):  # the weight that was stepped last is still in the cache
             if copy.weight.requires_grad and copy.stamp is not None:
                 copy.round()
 
@@ -84,7 +84,7 @@ class _AsCopy(torch.autograd.Function):
 
 def copy_of(weight: Tensor) -> Tensor:
     """`weight.bfloat16()`, with its gradient."""
-    return _AsCopy.apply(weight) if torch.is_grad_enabled() else recording.as_step(in_use[weight].up_to_date)
+    return _AsCopy.apply(weight) if torch.is_grad_enabled() else recording.renewed(in_use[weight].up_to_date)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -92,9 +92,4 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     x = x.bfloat16()
     if x.numel() > x.shape[-1]:  # oneDNN copies its second factor into blocks, so that should be the small one
         return torch.mm(weight, x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
-    was_enabled = torch._C._get_mkldnn_enabled()
-    recording.as_step(torch._C._set_mkldnn_enabled, False)  # for one row, torch's own kernel is twice as fast
-    try:
-        return F.linear(x, weight)
-    finally:
-        recording.as_step(torch._C._set_mkldnn_enabled, was_enabled)
+    return switch.without_onednn(F.linear, x, weight)  # for one row, that is twice as fast

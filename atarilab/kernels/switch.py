@@ -1,7 +1,8 @@
 """When a fast kernel may stand in for a module, and the switch that turns them all off."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +22,16 @@ def fast_kernels(on: bool) -> Iterator[None]:
         yield
     finally:
         enabled = before
+
+
+def without_onednn(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, by torch's own kernels."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def is_exactly(module: nn.Module, *kinds: type[nn.Module]) -> bool:

@@ -1,0 +1,313 @@
+"""A replayed pass gives the numbers of its Python, bit for bit, and steps aside for whatever it cannot follow."""
+
+import contextlib
+import copy
+import gc
+import math
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import models
+from atarilab.kernels import cpu_graphs, dense, switch
+from atarilab.learning import layers, precision
+from support import CPU, assert_same_run, same, stopping_at
+from test_a3c import make_worker
+from test_dqn_training import TOY, train
+
+OUTSIDE = {"scale": 1.0, "tensor": torch.ones(3)}
+
+
+@pytest.fixture
+def replays():
+    """The calls that were answered by a recording, audits aside."""
+    calls = []
+    call = cpu_graphs._Graph.__call__
+
+    def counting(graph, network, inputs):
+        results = call(graph, network, inputs)
+        if graph._recorded and graph._calls % cpu_graphs._AUDIT_GAP:
+            calls.append(graph._method.__name__)
+        return results
+
+    with mock.patch.object(cpu_graphs._Graph, "__call__", counting):
+        yield calls
+
+
+def never_recording():
+    return mock.patch.object(cpu_graphs, "_PLAIN_CALLS", math.inf)
+
+
+class Toy(nn.Module):
+    def __init__(self, edit=lambda toy, x: x):
+        super().__init__()
+        self.layers = nn.Sequential(layers.NoisyLinear(5, 3, sigma0=0.5), nn.ReLU())
+        self.edit = edit
+        self.scale = 1.0
+        self.count = 0
+        self.average = torch.zeros(3)
+        self.history = []
+        self.generator = torch.Generator().manual_seed(0)
+
+    @cpu_graphs.graphed
+    def forward(self, x):
+        return self.edit(self, self.scale * self.layers(x))
+
+
+@torch.no_grad()
+def passes(network, count, meanwhile=lambda call: None):
+    """All the results, which later calls must not have overwritten, and the generator's state after them."""
+    results = []
+    for call in range(count):
+        meanwhile(call)
+        results.append(network(torch.randn(2, 5)))
+    return results, torch.get_rng_state()
+
+
+def assert_as_plain(run):
+    torch.manual_seed(0)
+    with never_recording():
+        expected = run()
+    torch.manual_seed(0)
+    assert same(run(), expected)
+
+
+def test_the_python_is_skipped_but_for_audits():
+    ran = mock.Mock(side_effect=lambda toy, x: x)
+    toy = Toy(ran)
+    passes(toy, 20)
+    ran.reset_mock()
+    passes(toy, 2 * cpu_graphs._AUDIT_GAP)
+    assert ran.call_count == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"head": "iqn", "dueling": False},
+        {"head": "qr", "shared_hidden": True, "shared_noise": True},
+        {"head": "q", "noisy": False, "epsilon_start": 0.1, "bootstrap_heads": 3, "prior_scale": 1},
+        {"env": "breakout", "encoder": "nature", "num_envs": 1, "batch_size": 16, "total_steps": 80},
+        {"env": "CartPole-v1", "bf16": True},
+    ],
+)
+def test_a_q_learner_s_run_is_unchanged_and_resumes_exactly(settings, replays, capsys):
+    settings = TOY | {"total_steps": 120} | settings
+    with never_recording():
+        plain = train("plain", **settings)
+    assert not replays
+    with stopping_at(50):
+        train("replayed", **settings)
+    assert_same_run(plain, train("replayed", **settings))
+    assert set(replays) == {"forward", "estimate"}
+    assert "outside its network" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "breakout"},
+        {"env": "breakout", "policy": "lstm", "envs_per_worker": 2, "whiten_obs": True, "warmup_steps": 8},
+        {"env": "Pendulum-v1", "policy": "lstm"},
+    ],
+)
+def test_an_a3c_worker_learns_the_same_weights(settings, replays):
+    def run():
+        worker = make_worker(**settings)[0]
+        return [worker.update(worker.play(), step) for step in range(6)], list(worker.shared.parameters())
+
+    assert_as_plain(run)
+    assert len(replays) > 15
+
+
+@pytest.mark.skipif(not (dense.AVAILABLE and precision.cpu_has_bfloat16()), reason="needs oneDNN's bfloat16")
+@pytest.mark.parametrize("copies", [False, True])
+def test_bfloat16_passes_follow_the_weights(copies, replays, monkeypatch):
+    monkeypatch.setattr(dense, "use_onednn", True)
+    monkeypatch.setattr(dense, "_LARGE_WEIGHT", 4000)
+
+    def run():
+        network = models.QNetwork((4,), 3, "nature", 32, dueling=True, sigma0=0.5, head={"kind": "q"})
+        rounded = dense.rounded_weights([network] if copies else [])
+        results = []
+        for _ in range(20):
+            with rounded.using(), precision.bfloat16(CPU, on=True):
+                network(torch.randn(1, 4))  # autocast now holds rounded weights, which last for this block only
+                with torch.no_grad():
+                    results.append(network(torch.randn(1, 4)))
+            with torch.no_grad():
+                network.value[0].weight[3] += 1
+            with rounded.using(), torch.no_grad():
+                results.append(network(torch.randn(1, 4)))
+        return results
+
+    assert_as_plain(run)
+    assert len(replays) == 2 * (20 - cpu_graphs._PLAIN_CALLS)
+    assert torch.backends.mkldnn.enabled
+
+
+CHANGES = {
+    "values": lambda toy: toy.layers[0].weight.data.normal_(),
+    "memory": lambda toy: setattr(toy.layers[0].weight, "data", torch.randn(3, 5)),
+    "parameter": lambda toy: setattr(toy.layers[0], "bias", nn.Parameter(torch.randn(3))),
+    "layer": lambda toy: toy.layers.__setitem__(0, layers.NoisyLinear(5, 3, sigma0=0.1)),
+    "further layer": lambda toy: toy.layers.append(nn.Tanh()),
+    "mode": lambda toy: toy.train(not toy.training),
+    "number": lambda toy: setattr(toy, "scale", toy.scale + 1),
+    "held noise": lambda toy: setattr(toy.layers[0], "holds_noise", hasattr(toy.layers[0], "_noise")),
+    "hook": lambda toy: toy.layers[1].register_forward_hook(lambda module, inputs, output: output + 1),
+    "method": lambda toy: setattr(toy.layers[1], "forward", torch.sin),
+    "other pass": lambda toy: toy.layers(torch.ones(1, 5)),
+}
+
+
+@given(st.dictionaries(st.integers(1, 60), st.sampled_from(sorted(CHANGES)), max_size=4))
+def test_any_changes_to_the_network_count_at_once(changes):
+    def run():
+        toy = Toy()
+        return passes(toy, 64, lambda call: call in changes and CHANGES[changes[call]](toy))
+
+    assert_as_plain(run)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_each_change_counts_at_once(name, replays):
+    def run():
+        toy = Toy()
+        return passes(toy, 40, lambda call: call == 12 and CHANGES[name](toy))
+
+    assert_as_plain(run)
+    if name in ("hook", "method"):
+        assert len(replays) == 12 - cpu_graphs._PLAIN_CALLS
+    else:
+        assert len(replays) > 12  # it was recorded anew
+
+
+def counting(toy, x):
+    toy.count += 1
+    return x * toy.count
+
+
+def averaging(toy, x):
+    toy.average = 0.9 * toy.average + x.mean(0)
+    return x - toy.average
+
+
+def logging(toy, x):
+    toy.history.append(x)
+    return x * len(toy.history)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        counting,
+        averaging,
+        logging,
+        lambda toy, x: x - toy.average.add_(x[0]),
+        lambda toy, x: x * x.sum().item(),
+        lambda toy, x: x * x[0].tolist()[0],
+        lambda toy, x: x * float(x.numpy().max()),
+        lambda toy, x: x[x > 0],
+        lambda toy, x: x * OUTSIDE["tensor"],
+        lambda toy, x: x + torch.randn(3, generator=toy.generator),
+        lambda toy, x: x.max(1).values,
+        lambda toy, x: {"q": x},
+        lambda toy, x: x.repeat(2**19, 1)[-2:].clone(),
+    ],
+)
+def test_a_pass_that_cannot_be_repeated_stays_python(edit, replays):
+    assert_as_plain(lambda: passes(Toy(edit), 30))
+    assert not replays
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda toy, x: x.T.reshape(-1),  # in inference mode, torch calls this copy a view
+        lambda toy, x: torch.cat(x.split([1, 2], 1)[::-1], 1).sigmoid().clamp_(0.5, 0.6),
+        lambda toy, x: (nn.functional.dropout(x, 0.5), None, (x.double().cumsum(1), x.argmax(1))),
+        lambda toy, x: torch.zeros(3).add_(x[0]),
+    ],
+)
+def test_an_edited_pass_is_replayed(edit, mode, replays):
+    def run():
+        toy = Toy(edit)
+        with mode():
+            return passes(toy, 30)
+
+    assert_as_plain(run)
+    assert len(replays) == 30 - cpu_graphs._PLAIN_CALLS
+
+
+def test_an_audit_finds_a_changed_value_from_outside(replays, capsys, monkeypatch):
+    toy = Toy(lambda toy, x: x * OUTSIDE["scale"])
+    passes(toy, 20)
+    monkeypatch.setitem(OUTSIDE, "scale", 0.0)
+    passes(toy, cpu_graphs._AUDIT_GAP)
+    assert capsys.readouterr().err.count("Toy.forward depends on a value outside its network") == 1
+    replays.clear()
+    assert not torch.stack(passes(toy, 100)[0]).any()
+    assert not replays
+
+
+def test_an_audit_runs_the_python_of_a_graphed_method_within(capsys, monkeypatch):
+    network = models.QNetwork((5,), 3, "nature", 8, dueling=False, sigma0=0.0, head={"kind": "q"})
+    passes(network, 2 * cpu_graphs._AUDIT_GAP)
+    monkeypatch.setattr(layers, "scale_gradient", lambda x, factor: 2 * x)  # which only `estimate` calls
+    passes(network, cpu_graphs._AUDIT_GAP)
+    assert "QNetwork.forward depends on a value outside" in capsys.readouterr().err
+
+
+def test_a_user_s_own_classes_are_never_replayed(replays):
+    class Subclass(Toy):
+        pass
+
+    class Activation(nn.ReLU):
+        pass
+
+    with_own_layer = Toy()
+    with_own_layer.layers[1] = Activation()
+    passes(Subclass(), 20)
+    passes(with_own_layer, 20)
+    assert not replays
+
+
+def test_gradients_and_the_switch_keep_it_python(replays):
+    toy = Toy()
+    passes(toy, 20)
+    replays.clear()
+    assert all(toy(torch.randn(2, 5)).requires_grad for _ in range(20))
+    with switch.fast_kernels(False):
+        passes(toy, 20)
+    assert not replays
+
+
+def test_another_thread_has_its_own_memory(replays):
+    toy = Toy()
+    passes(toy, 20)
+    replays.clear()
+    thread = threading.Thread(target=passes, args=(toy, cpu_graphs._PLAIN_CALLS + 1))
+    thread.start()
+    thread.join()
+    assert len(replays) == 1
+
+
+def test_a_copy_has_its_own_graph_and_a_graph_keeps_no_network_alive():
+    toy = Toy().eval()
+    passes(toy, 20)
+    twin = copy.deepcopy(toy)
+    nn.init.zeros_(twin.layers[0].weight)
+    assert all(result.equal(twin.layers[0].bias.relu().expand(2, 3)) for result in passes(twin, 20)[0])
+    reference = weakref.ref(toy)
+    del toy
+    gc.collect()
+    assert reference() is None
