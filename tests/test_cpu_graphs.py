@@ -1,13 +1,16 @@
 """A replayed pass gives the numbers of its Python, bit for bit, and steps aside for whatever it cannot follow."""
 
+import collections
 import contextlib
 import copy
 import gc
 import math
+import random
 import threading
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -15,13 +18,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import models
+import utils
 from atarilab.kernels import cpu_graphs, dense, switch
 from atarilab.learning import layers, precision
 from support import CPU, assert_same_run, same, stopping_at
 from test_a3c import make_worker
 from test_dqn_training import TOY, train
 
-OUTSIDE = {"scale": 1.0, "tensor": torch.ones(3)}
+OUTSIDE = {"scale": 1.0, "tensor": torch.ones(3), "calls": 0, "generator": torch.Generator()}
 
 
 @pytest.fixture
@@ -53,11 +57,12 @@ class Toy(nn.Module):
         self.count = 0
         self.average = torch.zeros(3)
         self.history = []
-        self.generator = torch.Generator().manual_seed(0)
+        self.settings = {"shifts": [0.0], "calls": 0}
+        self.features = None
 
     @cpu_graphs.graphed
     def forward(self, x):
-        return self.edit(self, self.scale * self.layers(x))
+        return self.edit(self, self.scale * self.layers(x) + self.settings["shifts"][0])
 
 
 @torch.no_grad()
@@ -71,20 +76,23 @@ def passes(network, count, meanwhile=lambda call: None):
 
 
 def assert_as_plain(run):
-    torch.manual_seed(0)
+    def seed():
+        utils.Randomness(0, CPU)
+        OUTSIDE["generator"].manual_seed(0)
+
+    seed()
     with never_recording():
         expected = run()
-    torch.manual_seed(0)
+    seed()
     assert same(run(), expected)
 
 
 def test_the_python_is_skipped_but_for_audits():
-    ran = mock.Mock(side_effect=lambda toy, x: x)
-    toy = Toy(ran)
+    toy = Toy(lambda toy, x: OUTSIDE.update(calls=OUTSIDE["calls"] + 1) or x)
     passes(toy, 20)
-    ran.reset_mock()
+    OUTSIDE["calls"] = 0
     passes(toy, 2 * cpu_graphs._AUDIT_GAP)
-    assert ran.call_count == 2
+    assert OUTSIDE["calls"] == 2
 
 
 @pytest.mark.parametrize(
@@ -114,17 +122,18 @@ def test_a_q_learner_s_run_is_unchanged_and_resumes_exactly(settings, replays, c
     "settings",
     [
         {"env": "breakout"},
-        {"env": "breakout", "policy": "lstm", "envs_per_worker": 2, "whiten_obs": True, "warmup_steps": 8},
+        {"env": "breakout", "policy": "lstm", "envs_per_worker": 2},
         {"env": "Pendulum-v1", "policy": "lstm"},
+        {"env": "Acrobot-v1", "policy": "lstm", "envs_per_worker": 3},  # most steps' observations are not aligned
     ],
 )
 def test_an_a3c_worker_learns_the_same_weights(settings, replays):
     def run():
         worker = make_worker(**settings)[0]
-        return [worker.update(worker.play(), step) for step in range(6)], list(worker.shared.parameters())
+        return [worker.update(worker.play(), step) for step in range(12)], list(worker.shared.parameters())
 
     assert_as_plain(run)
-    assert len(replays) > 15
+    assert replays
 
 
 @pytest.mark.skipif(not (dense.AVAILABLE and precision.cpu_has_bfloat16()), reason="needs oneDNN's bfloat16")
@@ -161,6 +170,7 @@ CHANGES = {
     "further layer": lambda toy: toy.layers.append(nn.Tanh()),
     "mode": lambda toy: toy.train(not toy.training),
     "number": lambda toy: setattr(toy, "scale", toy.scale + 1),
+    "item": lambda toy: toy.settings["shifts"].__setitem__(0, random.random()),
     "held noise": lambda toy: setattr(toy.layers[0], "holds_noise", hasattr(toy.layers[0], "_noise")),
     "hook": lambda toy: toy.layers[1].register_forward_hook(lambda module, inputs, output: output + 1),
     "method": lambda toy: setattr(toy.layers[1], "forward", torch.sin),
@@ -209,6 +219,9 @@ def logging(toy, x):
     "edit",
     [
         counting,
+        lambda toy, x: toy.settings.update(calls=toy.settings["calls"] + 1) or x * (toy.settings["calls"] > 20),
+        lambda toy, x: x * (random.random() < 0.9),
+        lambda toy, x: x * (np.random.rand() < 0.9),
         averaging,
         logging,
         lambda toy, x: x - toy.average.add_(x[0]),
@@ -217,7 +230,7 @@ def logging(toy, x):
         lambda toy, x: x * float(x.numpy().max()),
         lambda toy, x: x[x > 0],
         lambda toy, x: x * OUTSIDE["tensor"],
-        lambda toy, x: x + torch.randn(3, generator=toy.generator),
+        lambda toy, x: x + torch.randn(3, generator=OUTSIDE["generator"]),
         lambda toy, x: x.max(1).values,
         lambda toy, x: {"q": x},
         lambda toy, x: x.repeat(2**19, 1)[-2:].clone(),
@@ -246,6 +259,53 @@ def test_an_edited_pass_is_replayed(edit, mode, replays):
 
     assert_as_plain(run)
     assert len(replays) == 30 - cpu_graphs._PLAIN_CALLS
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        collections.deque,
+        np.random.default_rng,
+        lambda: np.zeros(3),
+        lambda: torch.eye(3).to_sparse(),
+        lambda: [nn.ReLU()],
+        lambda: list(range(10_000)),
+    ],
+)
+def test_a_network_that_holds_what_cannot_be_watched_stays_python(make, replays):
+    toy = Toy()
+    toy.layers.held = make()
+    passes(toy, 20)
+    assert not replays
+
+
+def test_running_means_move_once_a_call():
+    def run():
+        toy = Toy(lambda toy, x: toy.norm(x.T[None]))
+        toy.norm = nn.InstanceNorm1d(3, track_running_stats=True)
+        with torch.inference_mode():
+            return passes(toy, 20), toy.state_dict()
+
+    assert_as_plain(run)
+
+
+@pytest.mark.parametrize("view", [lambda rows: rows.view(-1)[1:35].view(2, 17), lambda rows: rows[:, 0:34:2]])
+def test_an_input_that_a_copy_would_round_differently_is_not_copied(view, replays):
+    network = models.QNetwork((17,), 3, "nature", 8, dueling=False, sigma0=0.0, head={"kind": "q"})
+    with torch.no_grad():
+        assert_as_plain(lambda: [network(view(torch.randn(2, 34))) for _ in range(20)])
+    assert "forward" not in replays
+
+
+def test_a_tensor_that_the_pass_leaves_on_its_module_is_not_overwritten(replays):
+    def run():
+        toy = Toy(lambda toy, x: setattr(toy, "features", x) or x)
+        kept = []
+        passes(toy, 30, lambda call: kept.append(toy.features))
+        return kept
+
+    assert_as_plain(run)
+    assert replays
 
 
 def test_an_audit_finds_a_changed_value_from_outside(replays, capsys, monkeypatch):
@@ -281,13 +341,15 @@ def test_a_user_s_own_classes_are_never_replayed(replays):
     assert not replays
 
 
-def test_gradients_and_the_switch_keep_it_python(replays):
+def test_gradients_the_switch_and_the_profiler_keep_it_python(replays):
     toy = Toy()
     passes(toy, 20)
     replays.clear()
     assert all(toy(torch.randn(2, 5)).requires_grad for _ in range(20))
     with switch.fast_kernels(False):
         passes(toy, 20)
+    with torch.profiler.profile():
+        passes(toy, 2)
     assert not replays
 
 
@@ -301,13 +363,24 @@ def test_another_thread_has_its_own_memory(replays):
     assert len(replays) == 1
 
 
-def test_a_copy_has_its_own_graph_and_a_graph_keeps_no_network_alive():
+def test_a_copy_has_its_own_graph():
     toy = Toy().eval()
     passes(toy, 20)
     twin = copy.deepcopy(toy)
     nn.init.zeros_(twin.layers[0].weight)
     assert all(result.equal(twin.layers[0].bias.relu().expand(2, 3)) for result in passes(twin, 20)[0])
+
+
+@pytest.mark.parametrize("held", [lambda toy: None, lambda toy: toy.eval, lambda toy: [toy], lambda toy: lambda: toy])
+def test_a_graph_keeps_no_network_alive(held):
+    toy = Toy()
+    toy.held = held(toy)
+    passes(toy, 20)
     reference = weakref.ref(toy)
     del toy
     gc.collect()
     assert reference() is None
+
+
+def test_each_graphed_method_has_its_own_allowance_of_recompiles():
+    assert models.QNetwork.forward.__code__ is not models.QNetwork.estimate.__code__

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import profiler
 from torch.utils import _pytree
 
 from atarilab.errors import note
@@ -21,6 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 _PLAIN_CALLS = 8  # a pass that is made only now and then does not repay recording
 _AUDIT_GAP = 256  # calls
 _MOST_GRAPHS = 4  # of one method of one network
+_ALIGNMENT = 64  # bytes
 
 
 def graphed(method: Method) -> Method:
@@ -31,7 +33,6 @@ def graphed(method: Method) -> Method:
     """
     graphs: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], _Graph]] = weakref.WeakKeyDictionary()
 
-    @functools.wraps(method)
     def call(network: nn.Module, *inputs: Any, **named: Any) -> Any:
         key = None if named else _key(inputs)
         if key is None:
@@ -41,7 +42,8 @@ def graphed(method: Method) -> Method:
             own[key] = _Graph(method)
         return own[key](network, inputs) if key in own else method(network, *inputs)
 
-    return cast(Method, call)
+    call.__code__ = call.__code__.replace(co_name=method.__name__)  # torch.compile limits recompiles by code object
+    return cast(Method, functools.wraps(method)(call))
 
 
 _may_replay = contextvars.ContextVar("may_replay", default=True)
@@ -61,19 +63,23 @@ def _key(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that the kernels' choices depend on, outside the network. None if no graph may be used."""
     if torch.is_grad_enabled() or not (switch.enabled and switch.is_eager() and _may_replay.get()):
         return None
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():  # something is watching
+    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    if is_watched or profiler._is_profiler_enabled or not all(map(_can_be_copied, inputs)):
         return None
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    key: list[Any] = [autocast, torch.is_inference_mode_enabled(), torch._C._get_mkldnn_enabled(), id(rounded.in_use)]
-    key.append(threading.get_ident())  # threads cannot share a graph's memory
-    for tensor in inputs:
-        if type(tensor) is Tensor and tensor.is_cpu:
-            key += tensor.shape, tensor.stride(), tensor.dtype
-        elif tensor is None:
-            key.append(None)
-        else:
-            return None
-    return tuple(key)
+    modes = autocast, torch.is_inference_mode_enabled(), torch._C._get_mkldnn_enabled(), id(rounded.in_use)
+    return threading.get_ident(), modes, *_describe(inputs)  # threads cannot share a graph's memory
+
+
+def _can_be_copied(value: Any) -> bool:
+    """MKL rounds a product differently if a factor is not aligned, and a copy always is."""
+    if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided:
+        return value is None
+    return not value.is_floating_point() or value.data_ptr() % _ALIGNMENT == 0
+
+
+def _describe(inputs: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
 
 
 def _is_known(network: nn.Module, method: Callable[..., Any]) -> bool:
@@ -145,8 +151,8 @@ class _Graph:
             self._recorded = None
             self._patience = math.inf
             note(
-                f"{self._method.__qualname__} depends on a value outside its network, and up to {_AUDIT_GAP} calls used"
-                " an old one. It runs as Python from here on. Make that value an attribute, or remove @graphed."
+                f"{self._method.__qualname__} depends on a value outside its network, and some calls have used an old"
+                " one. It runs as Python from here on. Keep that value in the module, or remove @graphed."
             )
         return results
 
@@ -155,30 +161,40 @@ class _Graph:
         """The results of the Python, and whether a replay under the same noise gives them too."""
         with torch.random.fork_rng(devices=[]):
             replayed = recorded.replay(inputs)
-        results = self._method(network, *map(_copy, inputs))  # aligned as the recording's are, which MKL can tell
+        results = self._method(network, *inputs)
         return results, _are_equal(replayed, results)
 
     @_all_in_python()
     def _record(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
-        """A plain call. Further ones, which leave no trace, are then recorded and audited."""
+        """A plain call. If that changes no state, further ones are recorded and audited, and then undone."""
         self._calls = 0
         self._patience *= 2
-        if not _is_known(network, self._method):
+        try:
+            before = snapshots.Snapshot(network)
+            state = snapshots.unrecorded_state(network)
+        except (recording.UnrecordableError, RuntimeError):
             return self._method(network, *inputs)
-        before = snapshots.Snapshot(network)
         results = self._method(network, *inputs)
-        assigned = before.replaced_tensors()  # such as a noisy layer's last noise
-        if assigned is None:
-            return results
+        with contextlib.suppress(Exception):  # the plain call worked, so training can go on
+            if _is_known(network, self._method) and state == snapshots.unrecorded_state(network):
+                self._recorded = self._try_recording(network, inputs, before.replaced_tensors())
+        return results
+
+    def _try_recording(
+        self, network: nn.Module, inputs: Sequence[Tensor | None], assigned: list[snapshots.Attribute]
+    ) -> _Recorded | None:
+        """`assigned` are the attributes in which the pass leaves tensors, such as a noisy layer's last noise."""
         snapshot = snapshots.Snapshot(network, ignored=assigned)
         static = [_copy(tensor) for tensor in inputs]
+        if _describe(static) != _describe(inputs):  # a slice with gaps, which a kernel may sum in another order
+            return None
         readable = [tensor for tensor in (*static, *snapshot.tensors) if tensor is not None]
-        with contextlib.ExitStack() as stack:
-            stack.callback(snapshots.restorer(assigned))
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-            stack.enter_context(contextlib.suppress(Exception))  # the plain call worked, so training can go on
-            outputs, steps = recording.record(lambda: self._method(network, *static), readable)
-            recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned)], outputs)
-            _, agrees = self._audit(network, recorded, inputs)
-            self._recorded = recorded if agrees else None
-        return results
+        undo = snapshots.restorer(assigned)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                results, steps = recording.record(lambda: self._method(network, *static), readable)
+                recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned, copying=True)], results)
+                _, agrees = self._audit(network, recorded, inputs)
+        finally:
+            undo()
+        return recorded if agrees else None
