@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -219,6 +220,22 @@ def test_a3cs_fused_rmsprop_follows_the_plain_one_and_reads_its_checkpoints(eps,
             fused.load_state_dict(saved[1])
     assert_each_close([ours], [exact.float()], 1e-5)
     assert unused.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_an_optimiser_s_hooks_and_the_profiler_see_its_step(when, is_global):
+    optimiser = optimisers.RMSprop([torch.nn.Parameter(torch.ones(3))], 0.1, 0.1, 0.9, centred=False)
+    register = getattr(optimiser, f"register_step_{when}_hook")
+    if is_global:
+        register = getattr(sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook")
+    calls = []
+    with register(lambda stepped, args, kwargs: calls.append(stepped)):
+        optimiser.step()
+    with torch.profiler.profile() as profile:
+        optimiser.step()
+    assert calls == [optimiser]
+    assert "Optimizer.step#RMSprop.step" in [event.name for event in profile.events()]
 
 
 def test_zero_grad_drops_or_zeroes_the_gradients():

@@ -1,6 +1,5 @@
 """Noticing, in microseconds, that a network's Python attributes have changed."""
 
-import operator
 import pickle
 import random
 import types
@@ -24,39 +23,35 @@ _MOST_ATTRIBUTES = 4096  # watching more costs what a replay saves
 
 
 class Snapshot:
-    """Which object each attribute of each module is, down into dicts and lists, and where each tensor lies.
+    """The attributes of each module, down into dicts and lists, and where each tensor lies.
 
     The numbers in a tensor are no part of it, nor are the `ignored` attributes. It refuses any other kind of object
     that could change unseen.
     """
 
     def __init__(self, network: nn.Module, ignored: Sequence[Attribute] = ()) -> None:
-        self._ignored = {(id(table), key) for table, key in ignored}
         self._modules = set(network.modules()) - {network}
-        self._containers: list[Any] = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
         self._tables: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
+        self._empty_tables: list[Any] = []
         self.tensors: list[Tensor] = []
+        self._skipped = {(id(table), key) for table, key in ignored}
         for module in network.modules():
-            self._watch_items(vars(module), [name for name in vars(module) if name not in _UNREAD])
-        self._lengths = list(map(len, self._containers))
+            self._skipped |= {(id(vars(module)), name) for name in _UNREAD}
+            self._watch(vars(module))
+        self._watch(tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS))
+        self._copies = [table.copy() for table in self._tables]
+        copy_of = dict(zip(map(id, self._tables), self._copies, strict=True))
+        self._ignored = [(table, copy_of[id(table)], key) for table, key in ignored]
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
-
-    def _watch_items(self, table: Any, keys: Sequence[Any]) -> None:
-        if len(self._keys) + len(keys) > _MOST_ATTRIBUTES:
-            raise UnrecordableError("it has too many attributes")
-        self._containers.append(table)
-        for key in keys:
-            if (id(table), key) not in self._ignored:
-                self._tables.append(table)
-                self._keys.append(key)
-                self._values.append(table[key])
-                self._watch(table[key])
 
     def _watch(self, value: Any) -> None:
         if isinstance(value, dict | list):
-            self._watch_items(value, list(value) if isinstance(value, dict) else range(len(value)))
+            (self._tables if value else self._empty_tables).append(value)
+            if sum(map(len, self._tables)) > _MOST_ATTRIBUTES:
+                raise UnrecordableError("it has too many attributes")
+            for key in _keys(value):
+                if (id(value), key) not in self._skipped:
+                    self._watch(value[key])
         elif isinstance(value, tuple):
             for item in value:
                 self._watch(item)
@@ -72,27 +67,29 @@ class Snapshot:
             return isinstance(value.__self__, types.ModuleType | None)
         return isinstance(value, _CONSTANT) or (isinstance(value, types.FunctionType) and not value.__closure__)
 
-    def _has_same_sizes_and_memory(self) -> bool:
-        same_sizes = list(map(len, self._containers)) == self._lengths
-        return same_sizes and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
-
     def holds(self) -> bool:
-        """Whether nothing has changed."""
-        values = map(operator.getitem, self._tables, self._keys)
+        """Whether nothing has changed. Python's `==` looks no further into an item that is still the same object."""
         try:
-            return self._has_same_sizes_and_memory() and all(map(operator.is_, values, self._values))
-        except KeyError:
+            for table, copy, key in self._ignored:
+                copy[key] = table[key]
+            same = self._tables == self._copies and not any(self._empty_tables)
+        except (LookupError, RuntimeError, ValueError):  # an item has gone, or has become another array of numbers
             return False
+        return same and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
 
     def replaced_tensors(self) -> list[Attribute]:
         """The attributes that have become other tensors. Nothing else may have changed."""
-        if not self._has_same_sizes_and_memory():
+        pairs = list(zip(self._tables, self._copies, strict=True))
+        if any(self._empty_tables) or any(_keys(table) != _keys(copy) for table, copy in pairs):
             raise UnrecordableError("it changes a container")
-        entries = zip(self._tables, self._keys, self._values, strict=True)
-        changed = [(table, key) for table, key, value in entries if table[key] is not value]
+        changed = [(table, key) for table, copy in pairs for key in _keys(table) if table[key] is not copy[key]]
         if not all(isinstance(table[key], Tensor) for table, key in changed):
             raise UnrecordableError("it changes an attribute")
         return changed
+
+
+def _keys(table: dict[Any, Any] | list[Any]) -> list[Any]:
+    return list(table if isinstance(table, dict) else range(len(table)))
 
 
 def unrecorded_state(network: nn.Module) -> bytes:

@@ -1,10 +1,13 @@
 """Optimisers."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from atarilab.kernels import switch
 
@@ -23,6 +26,19 @@ class _KeepsSettings(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 weight.grad = None
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Torch wraps `step` in this. Its own wrapper costs as much as a small step, so that runs only if needed."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(optimiser: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            own_hooks = optimiser._optimizer_step_pre_hooks or optimiser._optimizer_step_post_hooks
+            hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+            return (observed if hooks or profiler._is_profiler_enabled else func)(optimiser, *args, **kwargs)
+
+        return step
 
 
 class Adam(_KeepsSettings, torch.optim.Adam):
