@@ -210,6 +210,27 @@ def averaging(toy, x):
     return x - toy.average
 
 
+def averaging_through_data(toy, x):
+    toy.average.data = 0.9 * toy.average.data + x.mean(0)
+    return x - toy.average
+
+
+def clamping_through_data(toy, x):
+    x.data = x.data.clamp(max=0.2)
+    return 2 * x
+
+
+def handing_on(toy, x):
+    toy.average = toy.features
+    toy.features = x
+    return x
+
+
+def drawing_apart(toy, x):
+    with torch.random.fork_rng(devices=[]):
+        return x + torch.randn(3)
+
+
 def logging(toy, x):
     toy.history.append(x)
     return x * len(toy.history)
@@ -223,7 +244,12 @@ def logging(toy, x):
         lambda toy, x: x * (random.random() < 0.9),
         lambda toy, x: x * (np.random.rand() < 0.9),
         averaging,
+        averaging_through_data,
+        clamping_through_data,
+        handing_on,
+        drawing_apart,
         logging,
+        lambda toy, x: x.tensor_split((x[0, :1] > 0).long() + 1, 1)[0].sum(1),
         lambda toy, x: x - toy.average.add_(x[0]),
         lambda toy, x: x * x.sum().item(),
         lambda toy, x: x * x[0].tolist()[0],
@@ -303,6 +329,20 @@ def test_a_tensor_that_the_pass_leaves_on_its_module_is_not_overwritten(replays)
         kept = []
         passes(toy, 30, lambda call: kept.append(toy.features))
         return kept
+
+    assert_as_plain(run)
+    assert replays
+
+
+def test_clearing_a_tensor_that_the_pass_leaves_counts_at_once(replays):
+    def doubling_after_a_reset(toy, x):
+        factor = 2 if toy.features is None else 1
+        toy.features = x
+        return factor * x + factor
+
+    def run():
+        toy = Toy(doubling_after_a_reset)
+        return passes(toy, 30, lambda call: call == 20 and setattr(toy, "features", None))
 
     assert_as_plain(run)
     assert replays

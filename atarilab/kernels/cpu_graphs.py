@@ -158,11 +158,11 @@ class _Graph:
 
     @_all_in_python()
     def _audit(self, network: nn.Module, recorded: _Recorded, inputs: Sequence[Tensor | None]) -> tuple[Any, bool]:
-        """The results of the Python, and whether a replay under the same noise gives them too."""
+        """The results of the Python, and whether a replay from the same state of the generator does just the same."""
         with torch.random.fork_rng(devices=[]):
-            replayed = recorded.replay(inputs)
+            replayed = recorded.replay(inputs), torch.get_rng_state()
         results = self._method(network, *inputs)
-        return results, _are_equal(replayed, results)
+        return results, _are_equal(replayed, (results, torch.get_rng_state()))
 
     @_all_in_python()
     def _record(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
@@ -190,9 +190,12 @@ class _Graph:
             return None
         readable = [tensor for tensor in (*static, *snapshot.tensors) if tensor is not None]
         undo = snapshots.restorer(assigned)
+        earlier = {table[key].data_ptr() for table, key in assigned}
         try:
             with torch.random.fork_rng(devices=[]):
                 results, steps = recording.record(lambda: self._method(network, *static), readable)
+                if any(table[key].data_ptr() in earlier for table, key in assigned):  # handed on from call to call
+                    return None
                 recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned, copying=True)], results)
                 _, agrees = self._audit(network, recorded, inputs)
         finally:

@@ -23,6 +23,8 @@ _MOST_BYTES = 2**23  # a larger pass is bound by its arithmetic
 _WITH_OUT = {"abs", "add", "addcmul", "addmm", "cat", "clamp_min", "div", "exp", "mm", "mul", "rsqrt", "sub"}
 _WITH_OUT |= {"_log_softmax", "sigmoid", "tanh"}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+# On a CPU, these read a tensor's values, or assign its `.data`, without any operation.
+_UNSEEN = {"numpy", "tolist", "tensor_split", "__array__", "__dlpack__", "__repr__", "__format__", "__set__"}
 
 
 class UnrecordableError(Exception):
@@ -33,11 +35,9 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _KeepingValuesInTorch(TorchFunctionMode):
-    """On a CPU, these hand a tensor's values to Python without any operation."""
-
+class _RefusingUnseenCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"):
+        if getattr(func, "__name__", "") in _UNSEEN:
             raise UnrecordableError(f"it calls {func.__name__}")
         return func(*args, **(kwargs or {}))
 
@@ -116,7 +116,7 @@ def record(work: Callable[[], Any], readable: Iterable[Tensor]) -> tuple[Any, li
     torch.set_autocast_cache_enabled(False)  # or a weight's conversion might not be among the steps
     _recorder = _Recorder(readable)
     try:
-        with _KeepingValuesInTorch(), _recorder:
+        with _RefusingUnseenCalls(), _recorder:
             return work(), _recorder.steps
     finally:
         _recorder = None

@@ -25,8 +25,8 @@ _MOST_ATTRIBUTES = 4096  # watching more costs what a replay saves
 class Snapshot:
     """The attributes of each module, down into dicts and lists, and where each tensor lies.
 
-    The numbers in a tensor are no part of it, nor are the `ignored` attributes. It refuses any other kind of object
-    that could change unseen.
+    The numbers in a tensor are no part of it, nor is which tensor an `ignored` attribute is. It refuses any other kind
+    of object that could change unseen.
     """
 
     def __init__(self, network: nn.Module, ignored: Sequence[Attribute] = ()) -> None:
@@ -71,14 +71,20 @@ class Snapshot:
         """Whether nothing has changed. Python's `==` looks no further into an item that is still the same object."""
         try:
             for table, copy, key in self._ignored:
-                copy[key] = table[key]
+                if isinstance(table[key], Tensor):
+                    copy[key] = table[key]
             same = self._tables == self._copies and not any(self._empty_tables)
         except (LookupError, RuntimeError, ValueError):  # an item has gone, or has become another array of numbers
             return False
-        return same and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+        return same and not self._has_moved()
+
+    def _has_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self.tensors)) != self._addresses
 
     def replaced_tensors(self) -> list[Attribute]:
         """The attributes that have become other tensors. Nothing else may have changed."""
+        if self._has_moved():
+            raise UnrecordableError("it gives a tensor other memory")
         pairs = list(zip(self._tables, self._copies, strict=True))
         if any(self._empty_tables) or any(_keys(table) != _keys(copy) for table, copy in pairs):
             raise UnrecordableError("it changes a container")
