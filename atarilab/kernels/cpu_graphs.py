@@ -15,7 +15,7 @@ from torch.autograd import profiler
 from torch.utils import _pytree
 
 from atarilab.errors import note
-from atarilab.kernels import recording, rounded, snapshots, switch
+from atarilab.kernels import buffers, recording, rounded, snapshots, switch
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -118,9 +118,7 @@ class _Recorded(NamedTuple):
 
     def replay(self, inputs: Sequence[Tensor | None]) -> Any:
         with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
-            for static, tensor in zip(self.inputs, inputs, strict=True):
-                if static is not None and tensor is not None:
-                    static.copy_(tensor)
+            buffers.refill(self.inputs, inputs)
             for step in self.steps:
                 step()
             return _copy(self.results)
@@ -169,6 +167,8 @@ class _Graph:
         """A plain call. If that changes no state, further ones are recorded and audited, and then undone."""
         self._calls = 0
         self._patience *= 2
+        if not _is_known(network, self._method):
+            return self._method(network, *inputs)
         try:
             before = snapshots.Snapshot(network)
             state = snapshots.unrecorded_state(network)
@@ -176,7 +176,7 @@ class _Graph:
             return self._method(network, *inputs)
         results = self._method(network, *inputs)
         with contextlib.suppress(Exception):  # the plain call worked, so training can go on
-            if _is_known(network, self._method) and state == snapshots.unrecorded_state(network):
+            if state == snapshots.unrecorded_state(network):
                 self._recorded = self._try_recording(network, inputs, before.replaced_tensors())
         return results
 

@@ -14,6 +14,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from atarilab.kernels import switch
+from atarilab.kernels.buffers import address
 
 Step = Callable[[], object]
 
@@ -31,10 +32,6 @@ class UnrecordableError(Exception):
     """The pass does something that a list of calls cannot repeat."""
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 class _RefusingUnseenCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _UNSEEN:
@@ -46,7 +43,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, readable: Iterable[Tensor]) -> None:
         super().__init__()
         self.steps: list[Step] = []
-        self.readable = {_address(tensor) for tensor in readable}
+        self.readable = {address(tensor) for tensor in readable}
         self._made: dict[int, int] = {}
         """For the address of each result, its bytes."""
 
@@ -58,7 +55,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         leaves = _pytree.tree_leaves((args, kwargs))
-        used = {_address(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
+        used = {address(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
         if _UNREPEATABLE.intersection(func.tags) or any(isinstance(leaf, torch.Generator) for leaf in leaves):
             raise UnrecordableError(f"it calls {func}")
         if used - self.readable - self._made.keys():
@@ -68,7 +65,7 @@ class _Recorder(TorchDispatchMode):
             raise UnrecordableError(f"{func} changes a tensor from outside")
         result = func(*args, **kwargs)
         results = _pytree.tree_leaves(result)
-        is_view = all(isinstance(leaf, Tensor) and _address(leaf) in used for leaf in results)
+        is_view = all(isinstance(leaf, Tensor) and address(leaf) in used for leaf in results)
         if in_place:
             self._add(functools.partial(func._op, *args, **kwargs))
         elif not is_view:
@@ -77,12 +74,12 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _was_made(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and _address(value) in self._made
+        return isinstance(value, Tensor) and address(value) in self._made
 
     def _keep(self, result: Any) -> None:
         if not (isinstance(result, Tensor) and result.is_cpu):
             raise UnrecordableError("an operation does not give one tensor on the CPU")
-        self._made[_address(result)] = result.untyped_storage().nbytes()
+        self._made[address(result)] = result.untyped_storage().nbytes()
         if sum(self._made.values()) > _MOST_BYTES:
             raise UnrecordableError("it is too large")
 
@@ -128,5 +125,5 @@ def renewed(update: Callable[[], Tensor]) -> Tensor:
     tensor = update()
     if _recorder is not None:
         _recorder.steps.append(update)
-        _recorder.readable.add(_address(tensor))
+        _recorder.readable.add(address(tensor))
     return tensor

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from atarilab.errors import note
-from atarilab.kernels import switch
+from atarilab.kernels import buffers, switch
 from atarilab.learning import tracing
 
 _EAGER_CALLS = 3  # these make the optimiser's state and let cuDNN choose its kernels, which a capture cannot do
@@ -122,9 +122,7 @@ class Captured:
         device = next(tensor.device for tensor in inputs if tensor is not None)
         graph = self._graphs.get(shapes)
         if graph is not None:
-            for static, tensor in zip(graph.inputs, inputs, strict=True):
-                if static is not None and tensor is not None:
-                    static.copy_(tensor)
+            buffers.refill(graph.inputs, inputs)
         elif len(self._graphs) < _MOST_SHAPES:
             graph = _Graph([None if tensor is None else tensor.clone() for tensor in inputs])
             self._graphs[shapes] = graph

@@ -8,11 +8,9 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from atarilab.kernels.buffers import address
+
 _READ_BACKS = {"_local_scalar_dense", "equal", "is_nonzero", "masked_select", "nonzero", "_unique2", "unique_dim"}
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _summary(value: Any, device: torch.device) -> Any:
@@ -59,9 +57,9 @@ class Trace(TorchDispatchMode):
     def _note_memory(self, name: str, inputs: Any, results: Any) -> None:
         for tensor in _pytree.tree_leaves(inputs):
             is_on_device = isinstance(tensor, Tensor) and tensor.device.type == self._device.type
-            if is_on_device and name != "lift_fresh" and _address(tensor) not in self._made:
-                self.outside.setdefault(_address(tensor), tensor.untyped_storage())
-        made = {_address(tensor) for tensor in _pytree.tree_leaves(results) if isinstance(tensor, Tensor)}
+            if is_on_device and name != "lift_fresh" and address(tensor) not in self._made:
+                self.outside.setdefault(address(tensor), tensor.untyped_storage())
+        made = {address(tensor) for tensor in _pytree.tree_leaves(results) if isinstance(tensor, Tensor)}
         self._made |= made - self.outside.keys()
 
 
