@@ -1,7 +1,6 @@
 """A replayed pass gives the numbers of its Python, bit for bit, and steps aside for whatever it cannot follow."""
 
 import collections
-import contextlib
 import copy
 import gc
 import math
@@ -19,6 +18,7 @@ from torch import nn
 
 import models
 import utils
+from atarilab.checks import agreement
 from atarilab.kernels import cpu_graphs, dense, switch
 from atarilab.learning import layers, precision
 from support import CPU, assert_same_run, same, stopping_at
@@ -136,6 +136,12 @@ def test_an_a3c_worker_learns_the_same_weights(settings, replays):
     assert replays
 
 
+@pytest.mark.parametrize("trainer", ["dqn", "a3c"])
+def test_the_check_of_a_machine_compares_a_replay(trainer, replays):
+    assert next(agreement.check(trainer, CPU)).ok
+    assert "forward" in replays
+
+
 @pytest.mark.skipif(not (dense.AVAILABLE and precision.cpu_has_bfloat16()), reason="needs oneDNN's bfloat16")
 @pytest.mark.parametrize("copies", [False, True])
 def test_bfloat16_passes_follow_the_weights(copies, replays, monkeypatch):
@@ -165,6 +171,7 @@ def test_bfloat16_passes_follow_the_weights(copies, replays, monkeypatch):
 CHANGES = {
     "values": lambda toy: toy.layers[0].weight.data.normal_(),
     "memory": lambda toy: setattr(toy.layers[0].weight, "data", torch.randn(3, 5)),
+    "view": lambda toy: setattr(toy.layers[0].weight, "data", toy.layers[0].weight.data.view(5, 3).T),
     "parameter": lambda toy: setattr(toy.layers[0], "bias", nn.Parameter(torch.randn(3))),
     "layer": lambda toy: toy.layers.__setitem__(0, layers.NoisyLinear(5, 3, sigma0=0.1)),
     "further layer": lambda toy: toy.layers.append(nn.Tanh()),
@@ -200,6 +207,15 @@ def test_each_change_counts_at_once(name, replays):
         assert len(replays) > 12  # it was recorded anew
 
 
+def test_a_network_that_seldom_changes_is_always_recorded_again_soon(replays):
+    toy = Toy()
+    for _ in range(4):
+        replays.clear()
+        CHANGES["layer"](toy)
+        passes(toy, 300)
+        assert len(replays) == 300 - cpu_graphs._PLAIN_CALLS - 1  # one call is an audit
+
+
 def counting(toy, x):
     toy.count += 1
     return x * toy.count
@@ -231,6 +247,20 @@ def drawing_apart(toy, x):
         return x + torch.randn(3)
 
 
+def changing_for_a_moment(toy, x):
+    was_training = toy.training
+    toy.train(not was_training)
+    toy.history.append(x)
+    toy.settings["shifts"].append(1.0)
+    toy.settings["further"] = 1.0
+    x = x * x.sum().item()  # a recording ends here
+    toy.train(was_training)
+    toy.history.pop()
+    toy.settings["shifts"].pop()
+    del toy.settings["further"]
+    return x + len(toy.history) + len(toy.settings["shifts"])
+
+
 def logging(toy, x):
     toy.history.append(x)
     return x * len(toy.history)
@@ -248,6 +278,7 @@ def logging(toy, x):
         clamping_through_data,
         handing_on,
         drawing_apart,
+        changing_for_a_moment,
         logging,
         lambda toy, x: x.tensor_split((x[0, :1] > 0).long() + 1, 1)[0].sum(1),
         lambda toy, x: x - toy.average.add_(x[0]),
@@ -267,23 +298,17 @@ def test_a_pass_that_cannot_be_repeated_stays_python(edit, replays):
     assert not replays
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda toy, x: x.T.reshape(-1),  # in inference mode, torch calls this copy a view
+        lambda toy, x: x.T.reshape(-1),
         lambda toy, x: torch.cat(x.split([1, 2], 1)[::-1], 1).sigmoid().clamp_(0.5, 0.6),
         lambda toy, x: (nn.functional.dropout(x, 0.5), None, (x.double().cumsum(1), x.argmax(1))),
         lambda toy, x: torch.zeros(3).add_(x[0]),
     ],
 )
-def test_an_edited_pass_is_replayed(edit, mode, replays):
-    def run():
-        toy = Toy(edit)
-        with mode():
-            return passes(toy, 30)
-
-    assert_as_plain(run)
+def test_an_edited_pass_is_replayed(edit, replays):
+    assert_as_plain(lambda: passes(Toy(edit), 30))
     assert len(replays) == 30 - cpu_graphs._PLAIN_CALLS
 
 
@@ -305,12 +330,18 @@ def test_a_network_that_holds_what_cannot_be_watched_stays_python(make, replays)
     assert not replays
 
 
+def test_a_network_on_another_device_stays_python_though_its_input_is_on_the_cpu(replays):
+    toy = Toy()
+    toy.register_buffer("elsewhere", torch.zeros(3, device="meta"))
+    passes(toy, 20)
+    assert not replays
+
+
 def test_running_means_move_once_a_call():
     def run():
         toy = Toy(lambda toy, x: toy.norm(x.T[None]))
         toy.norm = nn.InstanceNorm1d(3, track_running_stats=True)
-        with torch.inference_mode():
-            return passes(toy, 20), toy.state_dict()
+        return passes(toy, 20), toy.state_dict()
 
     assert_as_plain(run)
 
@@ -348,6 +379,25 @@ def test_clearing_a_tensor_that_the_pass_leaves_counts_at_once(replays):
     assert replays
 
 
+def test_a_kept_input_counts_though_it_was_the_same_in_the_first_calls():
+    class Difference(nn.Module):
+        previous = None
+
+        @cpu_graphs.graphed
+        def forward(self, x):
+            change = x - (x if self.previous is None else self.previous)
+            self.previous = x
+            return change
+
+    @torch.no_grad()
+    def run():
+        network = Difference()
+        inputs = [torch.randn(2, 5)] * 10 + [torch.randn(2, 5) for _ in range(5)]
+        return [network(x) for x in inputs]
+
+    assert_as_plain(run)
+
+
 def test_an_audit_finds_a_changed_value_from_outside(replays, capsys, monkeypatch):
     toy = Toy(lambda toy, x: x * OUTSIDE["scale"])
     passes(toy, 20)
@@ -381,11 +431,13 @@ def test_a_user_s_own_classes_are_never_replayed(replays):
     assert not replays
 
 
-def test_gradients_the_switch_and_the_profiler_keep_it_python(replays):
+def test_gradients_inference_mode_the_switch_and_the_profiler_keep_it_python(replays):
     toy = Toy()
     passes(toy, 20)
     replays.clear()
     assert all(toy(torch.randn(2, 5)).requires_grad for _ in range(20))
+    with torch.inference_mode():
+        passes(toy, 20)
     with switch.fast_kernels(False):
         passes(toy, 20)
     with torch.profiler.profile():
@@ -403,6 +455,24 @@ def test_another_thread_has_its_own_memory(replays):
     assert len(replays) == 1
 
 
+def while_another_thread_draws(toy, x):
+    thread = threading.Thread(target=lambda: OUTSIDE["drawn"].append(torch.rand((), dtype=torch.float64).item()))
+    thread.start()
+    thread.join()
+    return x
+
+
+def test_a_pass_that_draws_nothing_does_not_undo_another_thread_s_draws(replays, capsys):
+    drawn = []
+    toy = Toy(while_another_thread_draws).eval()
+    with mock.patch.dict(OUTSIDE, drawn=drawn), torch.no_grad():
+        for _ in range(2 * cpu_graphs._AUDIT_GAP):
+            toy(torch.ones(2, 5))
+    assert replays
+    assert len(set(drawn)) == len(drawn) > cpu_graphs._PLAIN_CALLS
+    assert "outside its network" not in capsys.readouterr().err
+
+
 def test_a_copy_has_its_own_graph():
     toy = Toy().eval()
     passes(toy, 20)
@@ -411,7 +481,16 @@ def test_a_copy_has_its_own_graph():
     assert all(result.equal(twin.layers[0].bias.relu().expand(2, 3)) for result in passes(twin, 20)[0])
 
 
-@pytest.mark.parametrize("held", [lambda toy: None, lambda toy: toy.eval, lambda toy: [toy], lambda toy: lambda: toy])
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda toy: None,
+        lambda toy: toy.eval,
+        lambda toy: [toy],
+        lambda toy: lambda: toy,
+        lambda toy: toy.register_load_state_dict_post_hook(toy.train).id,
+    ],
+)
 def test_a_graph_keeps_no_network_alive(held):
     toy = Toy()
     toy.held = held(toy)

@@ -14,7 +14,8 @@ from atarilab.kernels import switch
 from atarilab.learning import graphs, hogwild
 
 _CPU = torch.device("cpu")
-_CALLS = 5  # by the last, a graph is being replayed
+_CALLS = 5  # by the last, a CUDA graph is being replayed
+_ACTING_CALLS = 10  # and by the last of these, so is a graph on the CPU
 _STANDING_STILL = {"lr": 1e-12, "max_grad_norm": 0.0}  # so that every call has the same answer
 _TOLERANCES = {"float32": 0.01, "tf32": 0.05, "bf16": 0.2}
 """Of the relative error. Even in float32, rounding flips a few ReLUs."""
@@ -86,7 +87,7 @@ def _dqn() -> Compute:
         torch.manual_seed(0)
         agent = script.Agent(script.Config(**base, **settings), shape, vector_env.num_actions, device)
         batch = replay.batch(slots, 1.0, device)
-        for row in range(_CALLS):
+        for row in range(_ACTING_CALLS):
             with torch.no_grad():
                 q = agent.q_values(batch.obs[row, None])
         for _ in range(_CALLS if graphs.applies(device) else 1):
@@ -110,7 +111,8 @@ def _a3c() -> Compute:
         segment = played._replace(**tensors)
         values = worker.local(segment.obs, segment.first_state, segment.starts).values.detach()
         with torch.no_grad():  # as a worker with one game acts
-            lone = worker.local(segment.obs[:1, :1], segment.first_state[:1], segment.starts[:1, :1]).values
+            for _ in range(_ACTING_CALLS):
+                lone = worker.local(segment.obs[:1, :1], segment.first_state[:1], segment.starts[:1, :1]).values
         outputs = torch.cat([values, lone.expand_as(values)])  # the two paths weigh the same in the error
         loss = worker.update(segment, 0)["loss/total"]
         return Numbers(loss, _flat_gradient(worker.shared.parameters()), outputs.cpu(), [])

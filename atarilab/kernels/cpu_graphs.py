@@ -63,11 +63,13 @@ def _key(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that the kernels' choices depend on, outside the network. None if no graph may be used."""
     if torch.is_grad_enabled() or not (switch.enabled and switch.is_eager() and _may_replay.get()):
         return None
+    if torch.is_inference_mode_enabled():  # there, an operation such as `narrow` reads a tensor's values unseen
+        return None
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
     if is_watched or profiler._is_profiler_enabled or not all(map(_can_be_copied, inputs)):
         return None
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    modes = autocast, torch.is_inference_mode_enabled(), torch._C._get_mkldnn_enabled(), id(rounded.in_use)
+    modes = autocast, torch._C._get_mkldnn_enabled(), id(rounded.in_use)
     return threading.get_ident(), modes, *_describe(inputs)  # threads cannot share a graph's memory
 
 
@@ -115,6 +117,7 @@ class _Recorded(NamedTuple):
     inputs: list[Tensor | None]
     steps: list[recording.Step]
     results: Any
+    draws: bool
 
     def replay(self, inputs: Sequence[Tensor | None]) -> Any:
         with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -132,7 +135,7 @@ class _Graph:
         self._copies = rounded.in_use  # holding them keeps their id, which is in the key, from being reused
         self._calls = 0
         self._patience: float = _PLAIN_CALLS
-        """The calls before the next recording. It doubles with each, so a network that keeps changing costs little."""
+        """The calls before the next recording. It doubles until one lasts, so a changing network costs little."""
         self._recorded: _Recorded | None = None
 
     def __call__(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
@@ -145,6 +148,7 @@ class _Graph:
         if self._calls % _AUDIT_GAP:
             return self._recorded.replay(inputs)
         results, agrees = self._audit(network, self._recorded, inputs)
+        self._patience = _PLAIN_CALLS
         if not agrees:
             self._recorded = None
             self._patience = math.inf
@@ -157,10 +161,12 @@ class _Graph:
     @_all_in_python()
     def _audit(self, network: nn.Module, recorded: _Recorded, inputs: Sequence[Tensor | None]) -> tuple[Any, bool]:
         """The results of the Python, and whether a replay from the same state of the generator does just the same."""
-        with torch.random.fork_rng(devices=[]):
-            replayed = recorded.replay(inputs), torch.get_rng_state()
+        with torch.random.fork_rng(devices=[], enabled=recorded.draws):
+            replayed = recorded.replay(inputs)
+            state_after = torch.get_rng_state()
         results = self._method(network, *inputs)
-        return results, _are_equal(replayed, (results, torch.get_rng_state()))
+        drew_otherwise = recorded.draws and not state_after.equal(torch.get_rng_state())
+        return results, _are_equal(replayed, results) and not drew_otherwise
 
     @_all_in_python()
     def _record(self, network: nn.Module, inputs: Sequence[Tensor | None]) -> Any:
@@ -189,15 +195,17 @@ class _Graph:
         if _describe(static) != _describe(inputs):  # a slice with gaps, which a kernel may sum in another order
             return None
         readable = [tensor for tensor in (*static, *snapshot.tensors) if tensor is not None]
-        undo = snapshots.restorer(assigned)
+        before = snapshots.Snapshot(network)
         earlier = {table[key].data_ptr() for table, key in assigned}
         try:
-            with torch.random.fork_rng(devices=[]):
-                results, steps = recording.record(lambda: self._method(network, *static), readable)
-                if any(table[key].data_ptr() in earlier for table, key in assigned):  # handed on from call to call
-                    return None
-                recorded = _Recorded(snapshot, static, [*steps, snapshots.restorer(assigned, copying=True)], results)
+            results, steps, draws = recording.record(lambda: self._method(network, *static), readable)
+            if snapshot.replaced_tensors():  # it keeps an input, which the plain call was given a second time
+                return None
+            if any(table[key].data_ptr() in earlier for table, key in assigned):  # handed on from call to call
+                return None
+            recorded = _Recorded(snapshot, static, [*steps, snapshots.assigner(assigned)], results, draws)
+            with torch.random.fork_rng(devices=[], enabled=draws):
                 _, agrees = self._audit(network, recorded, inputs)
         finally:
-            undo()
+            before.restore()  # a refusal may have stopped the pass half way
         return recorded if agrees else None

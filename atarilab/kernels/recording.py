@@ -3,9 +3,10 @@
 As the memory is fixed, a view needs no call at all. On one observation, views and Python take longer than arithmetic.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,16 @@ class UnrecordableError(Exception):
     """The pass does something that a list of calls cannot repeat."""
 
 
+class Recording(NamedTuple):
+    """Of one pass."""
+
+    results: Any
+    steps: list[Step]
+    """They fill in the results again, and must run outside autocast."""
+    draws: bool
+    """Whether it uses torch's generator. If not, leave that alone: another thread may be drawing from it."""
+
+
 class _RefusingUnseenCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _UNSEEN:
@@ -43,6 +54,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, readable: Iterable[Tensor]) -> None:
         super().__init__()
         self.steps: list[Step] = []
+        self.draws = False
         self.readable = {address(tensor) for tensor in readable}
         self._made: dict[int, int] = {}
         """For the address of each result, its bytes."""
@@ -63,6 +75,7 @@ class _Recorder(TorchDispatchMode):
         in_place = func._schema.is_mutable
         if in_place and not (func.overloadpacket.__name__.endswith("_") and self._was_made(args[0])):
             raise UnrecordableError(f"{func} changes a tensor from outside")
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         result = func(*args, **kwargs)
         results = _pytree.tree_leaves(result)
         is_view = all(isinstance(leaf, Tensor) and address(leaf) in used for leaf in results)
@@ -100,30 +113,33 @@ def _writing_into(result: Tensor, func: Any, args: Any, kwargs: Any) -> Step:
     return lambda: result.copy_(func._op(*args, **kwargs))
 
 
-_recorder: _Recorder | None = None
+_recorder = contextvars.ContextVar[_Recorder | None]("recorder", default=None)
 
 
-def record(work: Callable[[], Any], readable: Iterable[Tensor]) -> tuple[Any, list[Step]]:
-    """Runs `work`, which needs no gradient. Returns its results, and the steps that fill them in again.
+def record(work: Callable[[], Any], readable: Iterable[Tensor]) -> Recording:
+    """Runs `work`, which needs no gradient, and undoes its draws from torch's generator.
 
-    It may read the memory of `readable` tensors, and change none but its own. The steps must run outside autocast.
+    It may read the memory of `readable` tensors, and change none but its own.
     """
-    global _recorder
+    generator_state = torch.get_rng_state()
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # or a weight's conversion might not be among the steps
-    _recorder = _Recorder(readable)
+    recorder = _Recorder(readable)
+    token = _recorder.set(recorder)
     try:
-        with _RefusingUnseenCalls(), _recorder:
-            return work(), _recorder.steps
+        with _RefusingUnseenCalls(), recorder:
+            return Recording(work(), recorder.steps, recorder.draws)
     finally:
-        _recorder = None
+        _recorder.reset(token)
+        if recorder.draws:
+            torch.set_rng_state(generator_state)
         torch.set_autocast_cache_enabled(was_caching)
 
 
 def renewed(update: Callable[[], Tensor]) -> Tensor:
     """`update()`, which brings one fixed tensor up to date and returns it. A recording will call it again."""
     tensor = update()
-    if _recorder is not None:
-        _recorder.steps.append(update)
-        _recorder.readable.add(address(tensor))
+    if recorder := _recorder.get():
+        recorder.steps.append(update)
+        recorder.readable.add(address(tensor))
     return tensor

@@ -17,7 +17,7 @@ Attribute = tuple[Any, Any]
 """A dict or list, such as a module's attributes or its parameters, and a key or index in it."""
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_UNREAD = vars(nn.Module()).keys() - {"training", "_modules", "_parameters", "_buffers", *_HOOKS}  # by any pass
+_UNREAD = "_non_persistent_buffers_set"  # by any pass
 _CONSTANT = int | float | str | np.number | torch.dtype | torch.device | None
 _MOST_ATTRIBUTES = 4096  # watching more costs what a replay saves
 
@@ -36,13 +36,13 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._skipped = {(id(table), key) for table, key in ignored}
         for module in network.modules():
-            self._skipped |= {(id(vars(module)), name) for name in _UNREAD}
+            self._skipped.add((id(vars(module)), _UNREAD))
             self._watch(vars(module))
         self._watch(tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS))
         self._copies = [table.copy() for table in self._tables]
         copy_of = dict(zip(map(id, self._tables), self._copies, strict=True))
         self._ignored = [(table, copy_of[id(table)], key) for table, key in ignored]
-        self._addresses = list(map(Tensor.data_ptr, self.tensors))
+        self._aliases = [tensor.data for tensor in self.tensors]
 
     def _watch(self, value: Any) -> None:
         if isinstance(value, dict | list):
@@ -55,7 +55,7 @@ class Snapshot:
         elif isinstance(value, tuple):
             for item in value:
                 self._watch(item)
-        elif type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+        elif type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.layout == torch.strided:
             self.tensors.append(value)
         elif not self._needs_no_watching(value):
             raise UnrecordableError(f"it holds a {type(value).__name__}")
@@ -79,7 +79,7 @@ class Snapshot:
         return same and not self._has_moved()
 
     def _has_moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self.tensors)) != self._addresses
+        return not all(map(Tensor.is_set_to, self.tensors, self._aliases))
 
     def replaced_tensors(self) -> list[Attribute]:
         """The attributes that have become other tensors. Nothing else may have changed."""
@@ -89,9 +89,22 @@ class Snapshot:
         if any(self._empty_tables) or any(_keys(table) != _keys(copy) for table, copy in pairs):
             raise UnrecordableError("it changes a container")
         changed = [(table, key) for table, copy in pairs for key in _keys(table) if table[key] is not copy[key]]
+        changed = [(table, key) for table, key in changed if (id(table), key) not in self._skipped]
         if not all(isinstance(table[key], Tensor) for table, key in changed):
             raise UnrecordableError("it changes an attribute")
         return changed
+
+    def restore(self) -> None:
+        """Gives every attribute, and every item, the object that it had."""
+        for table, copy in zip(self._tables, self._copies, strict=True):
+            if isinstance(table, list):
+                table[:] = copy
+            else:
+                table.update(copy)
+                for key in table.keys() - copy.keys():
+                    del table[key]
+        for table in self._empty_tables:
+            table.clear()
 
 
 def _keys(table: dict[Any, Any] | list[Any]) -> list[Any]:
@@ -104,12 +117,12 @@ def unrecorded_state(network: nn.Module) -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), buffers))
 
 
-def restorer(attributes: Sequence[Attribute], copying: bool = False) -> Callable[[], None]:
-    """A function that makes each of `attributes` the tensor that it is now or, `copying`, a new copy of that."""
+def assigner(attributes: Sequence[Attribute]) -> Callable[[], None]:
+    """A function that makes each of `attributes` a new copy of the tensor that it is now."""
     entries = [(table, key, table[key]) for table, key in attributes]
 
-    def restore() -> None:
+    def assign() -> None:
         for table, key, tensor in entries:
-            table[key] = tensor.clone() if copying else tensor
+            table[key] = tensor.clone()
 
-    return restore
+    return assign
