@@ -24,7 +24,7 @@ from atarilab.config.settings import ADJUSTABLE, Count, Fraction, NonNegative, P
 from atarilab.environments import games
 from atarilab.environments.games import Game
 from atarilab.environments.vector import TRAINING, WARM_UP, Spaces, Steps, VectorEnv, env_seeds, probe
-from atarilab.errors import UsageError, exit_status, say
+from atarilab.errors import UsageError, exit_status
 from atarilab.exploration import catalogue
 from atarilab.exploration.on_policy import RolloutBonus
 from atarilab.exploration.settings import BonusConfig
@@ -52,7 +52,6 @@ from atarilab.storage import files
 from atarilab.system import signals
 
 PRESETS = launcher.scripts_folder() / "configs" / "rnd"
-_TEACHER_GAMES = 8
 STREAMS = ("ext", "int")  # the game's reward, and the bonus
 
 
@@ -408,7 +407,7 @@ def auxiliary_losses(agent: Agent, minibatch: Tensor) -> Iterator[ppo.AuxiliaryL
 
 
 def update(agent: Agent, targets: Targets, step: int) -> dict[str, Tensor | float]:
-    """Trains the policy and the predictor on the rollout, and returns means. It never waits for the device."""
+    """Trains the policy and the predictor on the rollout, and returns means. Only tiles wait for the device."""
     config = agent.config
     lr = schedules.linear(config.lr, 0.0, step, config.total_steps) if config.lr_decay else config.lr
     optimisers.set_lr(agent.optimiser, lr)
@@ -449,13 +448,7 @@ def train(config: Config, run_dir: Path | None = None) -> Path:
         run.announce(envs.describe(config.env, config), agent.rollout.footprint)
         announcements.warn_if_slow(run, agent.forward, agent.rollout, config.epochs)
         if agent.teacher and agent.teacher.best_score is None:
-            played = evaluation.play(
-                agent.player(), factory, _TEACHER_GAMES, config.seed, config.env_processes, lambda: run.active
-            )
-            if played:
-                agent.teacher.adopt(max(game.score for game in played))
-                steps = sum(game.length for game in played)
-                say(f"Teacher     scored up to {agent.teacher.best_score:,.0f} in {steps:,} uncounted steps")
+            evaluation.score_teacher(agent.teacher, run, agent.player(), factory)
         for _ in run.phase("warm-up", config.warmup_steps, actor.warmup_left):
             actor.warm_up()
         run.start_training()

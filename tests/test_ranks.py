@@ -14,9 +14,10 @@ import train_rnd
 from atarilab.errors import RunError
 from atarilab.learning import ranks
 from atarilab.learning.ranks import Ranks
+from atarilab.playing import evaluation
 from atarilab.runs import run
 from atarilab.system import processes
-from support import CPU, episodes, latest, points, refusal, same, wait_until
+from support import CPU, ROOT, episodes, latest, points, refusal, same, wait_until
 
 BASE = {
     "env": "toys:Dots-v0",
@@ -49,8 +50,14 @@ def rank(index, ports):
             os.environ["MASTER_PORT"] = str(ports.pop())
             train(case, f"{case}-{index}", steps)
         torch.save([agents[-1].parts[name].state_dict() for name in ("policy", "bonus")], f"{case}-{index}.pt")
+    if Path("/proc").exists():  # a thread of gloo's that outlives its run can abort the exit
+        assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
     os.environ["MASTER_PORT"] = str(ports.pop())
     stop_one_rank_inside_an_iteration(index)
+    for stop in (True, False):
+        os.environ["MASTER_PORT"] = str(ports.pop())
+        score_a_teacher(index, stop)
+    assert agents[-1].teacher.best_score == 100
     os.environ["MASTER_PORT"] = str(ports.pop())
     keep_the_other_rank_waiting(index)
 
@@ -69,6 +76,23 @@ def stop_one_rank_inside_an_iteration(index):
         train("plain", f"stopped-{index}", 96)
 
 
+def score_a_teacher(index, stop):
+    """Each rank's games have another score. With `stop`, rank 1 is signalled during them."""
+    play = evaluation.play
+
+    def playing(*args):
+        if stop and index == 1:
+            signal.raise_signal(signal.SIGTERM)
+        games = play(*args)
+        assert (games is None) == (stop and index == 1)
+        return games and [game._replace(score=100 + index) for game in games]
+
+    flags = "--num-envs 2 --rollout-steps 4 --warmup-steps 0 --bonus none --total-steps 8 --epochs 1 --minibatches 1"
+    flags += f" --max-episode-steps 5 --threads 1 --env-processes 1 --device cpu --run-dir taught-{stop}-{index}"
+    with mock.patch.object(evaluation, "play", playing):
+        train_rnd.main(["--init-from", str(ROOT / "pretrained" / "montezuma-route.pt"), *flags.split()])
+
+
 def keep_the_other_rank_waiting(index):
     with ranks.joining(CPU) as both:
         both.all(True)
@@ -84,7 +108,7 @@ def keep_the_other_rank_waiting(index):
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 2)]
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 4)]
     ports = [server.getsockname()[1] for server in sockets]
     for server in sockets:
         server.close()
@@ -92,6 +116,8 @@ def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
     processes.end(started, patience=180)
     assert [process.exitcode for process in started] == [0, 0]
     assert latest("stopped-0").step == 32  # both ranks dropped the iteration, and rank 0 saved what came before it
+    assert (latest("taught-True-0").step, latest("taught-True-0").parts["teacher"]["best_score"]) == (0, None)
+    assert latest("taught-False-0").step == 8
     for case in CASES:
         assert same(*(torch.load(f"{case}-{index}.pt") for index in range(2)))
         assert not Path(f"{case}-1").exists()

@@ -6,6 +6,7 @@ and use their own share, so that a run computes what one process would, and its 
 
 import contextlib
 import datetime
+import importlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -210,6 +211,8 @@ def joining(device: torch.device) -> Iterator[Ranks]:
     if launched() == 1:
         yield Ranks()
         return
+    # Torch imports this later, and its default arguments would then keep the group's threads alive, to abort the exit.
+    importlib.import_module("torch.distributed.nn")
     over_nccl = device.type == "cuda" and distributed.is_nccl_available()
     distributed.init_process_group("nccl" if over_nccl else "gloo", timeout=PATIENCE)
     try:

@@ -8,12 +8,15 @@ import numpy as np
 from atarilab.environments import shard
 from atarilab.environments.games import Game
 from atarilab.environments.vector import EVALUATION, VectorEnv, env_seeds
+from atarilab.errors import say
 from atarilab.exploration.settings import ReplayBonusConfig
+from atarilab.learning.kickstarting import Teacher
 from atarilab.playing import maze_maps
 from atarilab.playing.players import Player, QPlayer
 from atarilab.runs.config import EvaluationConfig
 from atarilab.runs.run import Run, Stopped
 
+_TEACHER_GAMES = 8
 _SIDE_BY_SIDE = 16
 
 
@@ -74,6 +77,25 @@ def evaluate_run(
     A trainer that plays no whole games of its own logs these `as_episodes` too.
     """
     return _play_and_log(run, player, factory, config, as_episodes) is not None
+
+
+def score_teacher(teacher: Teacher, run: Run, player: Player, factory: shard.EnvFactory) -> None:
+    """Gives the teacher the policy and its best score in a few games, unless the run is stopped meanwhile.
+
+    Every rank plays, or it might give up waiting for the others. All take rank 0's score.
+    """
+    config = run.config
+    played = play(
+        player, factory, _TEACHER_GAMES, config.seed, config.env_processes, lambda: run.active and not run.told_to_stop
+    )
+    if not run.ranks.all(played is not None):
+        run.save_if_due()  # where all ranks learn of the stop
+        return
+    assert played
+    teacher.adopt(run.ranks.broadcast(max(game.score for game in played)))
+    if run.ranks.rank == 0:
+        steps = sum(game.length for game in played)
+        say(f"Teacher     scored up to {teacher.best_score:,.0f} in {steps:,} uncounted steps")
 
 
 def evaluate_if_due(
