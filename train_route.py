@@ -391,12 +391,12 @@ def update(agent: Agent, left: float) -> dict[str, Tensor | float]:
     values = rollout.values[..., 0]
     targets = estimate(agent)
     gains = targets.gains.flatten()
+    did_well = (gains > 0).cpu()
 
     def imitation_losses(minibatch: Tensor) -> Iterator[ppo.AuxiliaryLoss]:
         if config.imitation_weight:
             yield ppo.AuxiliaryLoss("loss/imitation", agent.imitation_loss(), weight=left * config.imitation_weight)
-        rows = upload(minibatch.flatten(), agent.device)
-        rows = rows[gains[rows] > 0]
+        rows = upload(minibatch[did_well[minibatch]], agent.device)
         if len(rows):
             distribution: Any = agent.forward(rollout.obs.take(rows)).distribution
             loss = -(gains[rows] * distribution.log_probs[0, :, paths.NOOP]).sum() / minibatch.numel()

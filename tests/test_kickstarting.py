@@ -1,5 +1,6 @@
 """RND keeps what the agent that it starts from knows."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from atarilab.environments.vector import Spaces
 from atarilab.learning import kickstarting
 from atarilab.learning.rollout import Rollout
 from atarilab.runs import checkpoints, command_line
+from replaying import like_a_gpu
 from support import CPU, ROOT, assert_same_run, latest, points, refusal, stopping_at, undocumented
 
 
@@ -56,6 +58,19 @@ def test_rnd_is_taught_by_a_route_agent_with_no_other_flag_and_resumes_exactly(c
     assert teacher["network"]["actor.0.weight"].equal(checkpoints.read(source).parts["policy"]["actor.0.weight"])
     assert points("run")[-1]["loss/kickstart"] > 0
     assert undocumented(set(points("run")[-1])) == []
+
+
+@pytest.mark.slow
+def test_an_agent_on_tiles_learns_the_same_when_compiled_and_announces_no_graphs(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    flags = "--num-envs 2 --rollout-steps 4 --warmup-steps 0 --bonus none --kickstart-weight 0 --total-steps 8"
+    flags = f"{flags} --epochs 1 --minibatches 1 --threads 1 --env-processes 1 --device cpu".split()
+    flags = ["--init-from", str(ROOT / "pretrained" / "montezuma-tiles.pt"), *flags]
+    with like_a_gpu():
+        train_rnd.main([*flags, "--run-dir", "plain"])
+        train_rnd.main([*flags, "--run-dir", "compiled", "--compile"])
+    assert "CUDA graphs" not in capsys.readouterr().out
+    torch.testing.assert_close(latest("compiled").parts["policy"], latest("plain").parts["policy"])
 
 
 @pytest.mark.parametrize("preset", ["laptop", "ppo", "smoke"])

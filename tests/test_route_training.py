@@ -207,7 +207,8 @@ def test_a_game_that_loses_points_at_every_step_is_given_up_early():
 
 
 @needs_cuda
-def test_a_run_moves_between_gpu_and_cpu():
+@pytest.mark.parametrize("settings", [{}, {"encoder": "tiles", "frame_size": 0}])
+def test_a_run_moves_between_gpu_and_cpu(settings):
     for steps, device in ((2200, "cuda"), (2400, "cpu"), (2600, "cuda")):
-        train("run", total_steps=steps, device=device)
+        train("run", total_steps=steps, device=device, **settings)
     assert latest("run").step >= 2600

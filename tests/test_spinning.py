@@ -45,8 +45,9 @@ def test_spinning_stops_on_crowded_cores_and_resumes_on_free_ones(waits):
     assert parked() == 0
 
 
-@pytest.mark.parametrize(("threads", "teams"), [(1, 0), (2, 1)])
-def test_beside_a_gpu_spinning_stays_off(waits, threads, teams):
+@pytest.mark.parametrize(("threads", "cpus", "teams"), [(1, 2, 0), (2, 8, 1), (2, 224, 0)])
+def test_beside_a_gpu_spinning_stays_off_where_it_would_take_many_cores(waits, threads, cpus, teams, monkeypatch):
+    monkeypatch.setattr(machine, "cpus", lambda: cpus)
     waits(itertools.repeat(0.0))
     torch.set_num_threads(threads)
     with spinning.Spinning(torch.device("cuda")) as beside_gpu:

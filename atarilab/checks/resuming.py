@@ -13,6 +13,7 @@ import torch
 from atarilab import launcher
 from atarilab.checks.outcomes import Outcome, attempt
 from atarilab.config import presets
+from atarilab.routes import tiles
 from atarilab.runs import checkpoints
 from atarilab.runs.run import Run
 
@@ -66,9 +67,12 @@ def _resume(trainer: str, settings: dict[str, Any], exact: bool, name: str) -> O
 
 def check(trainer: str, device: torch.device) -> Iterator[Outcome]:
     """A resumed run must equal an unbroken one wherever that is promised: on a CPU, and under --deterministic."""
-    settings = {"device": str(device)}
+    settings: dict[str, Any] = {"device": str(device)}
     repeats = trainer != "a3c"
     yield attempt(f"{trainer}, resume", functools.partial(_resume, trainer, settings, repeats and device.type == "cpu"))
     if repeats and device.type == "cuda":
-        exactly = functools.partial(_resume, trainer, settings | {"deterministic": True}, True)
-        yield attempt(f"{trainer}, resume --deterministic", exactly)
+        settings["deterministic"] = True
+        yield attempt(f"{trainer}, resume --deterministic", functools.partial(_resume, trainer, settings, True))
+    if trainer == "route":
+        on_tiles = functools.partial(_resume, trainer, settings | {"encoder": tiles.NAME}, device.type != "mps")
+        yield attempt("route on tiles, resume", on_tiles)

@@ -28,10 +28,16 @@ class TileEncoder(nn.Module):
         """[B, stack, H, W] -> [B, tiles.SIZE]."""
         return np.array([tiles.read(self.landmarks, stack) for stack in screens])
 
+    def _read_on_host(self, screens: Tensor) -> Tensor:
+        return upload(self.read(screens.contiguous().cpu().numpy()), screens.device)
+
     def forward(self, obs: Tensor, obs_normaliser: None = None) -> Tensor:
         """[B, ...] -> [B, num_features]. It takes stacks of screens, or what `read` has made of them."""
         if obs.dim() > 2:
-            obs = upload(self.read(obs.contiguous().cpu().numpy()), obs.device)
+            read = self._read_on_host
+            if torch.compiler.is_compiling():  # it cannot trace OpenCV. As a decorator, this would slow every start
+                read = torch.compiler.disable(read)
+            obs = read(obs)
         rows, views = obs.split([tiles.TILES, tiles.VIEW_PIXELS], 1)
         return torch.cat([self.table(rows.long()), self.views(views).relu()], 1)
 

@@ -37,6 +37,8 @@ def _image_encoders(network: nn.Module) -> list[ImageEncoder]:
 
 
 def _uses_graphs(networks: Mapping[str, nn.Module], cuda_graph: bool) -> bool:
+    if any(isinstance(module, TileEncoder) for network in networks.values() for module in network.modules()):
+        return False  # tiles are read on the CPU
     return cuda_graph and any(graphs.applies(weight.device) for net in networks.values() for weight in net.parameters())
 
 

@@ -23,7 +23,8 @@ _FREE = 0.1
 class Spinning:
     """Inside its block, the threads spin only while their cores are free. No result depends on it.
 
-    When a GPU computes, spinning stays off: the cores are the emulators'.
+    When a GPU computes, spinning stays off: the cores are the emulators'. Threads for under a quarter of the CPUs
+    are left alone then, as stopping them would take a parked thread for each of the rest.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -32,7 +33,7 @@ class Spinning:
 
     def __enter__(self) -> Self:
         self._start_window()
-        if not self._on_cpu:
+        if not self._on_cpu and 4 * torch.get_num_threads() >= machine.cpus():
             self._stop()
         return self
 
