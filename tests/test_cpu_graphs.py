@@ -337,6 +337,12 @@ def test_a_network_on_another_device_stays_python_though_its_input_is_on_the_cpu
     assert not replays
 
 
+def test_a_layer_that_the_pass_freezes_for_a_moment_goes_on_learning():
+    toy = Toy(lambda toy, x: (toy.requires_grad_(False), x.sum().item(), toy.requires_grad_(True), x)[-1])
+    passes(toy, cpu_graphs._PLAIN_CALLS)
+    assert all(weight.requires_grad for weight in toy.parameters())
+
+
 def test_running_means_move_once_a_call():
     def run():
         toy = Toy(lambda toy, x: toy.norm(x.T[None]))

@@ -50,8 +50,9 @@ def rank(index, ports):
             os.environ["MASTER_PORT"] = str(ports.pop())
             train(case, f"{case}-{index}", steps)
         torch.save([agents[-1].parts[name].state_dict() for name in ("policy", "bonus")], f"{case}-{index}.pt")
-    if Path("/proc").exists():  # a thread of gloo's that outlives its run can abort the exit
-        assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+    assert not gloo_threads()
+    os.environ["MASTER_PORT"] = str(ports.pop())
+    join_as_on_gpus()
     os.environ["MASTER_PORT"] = str(ports.pop())
     stop_one_rank_inside_an_iteration(index)
     for stop in (True, False):
@@ -60,6 +61,23 @@ def rank(index, ports):
     assert agents[-1].teacher.best_score == 100
     os.environ["MASTER_PORT"] = str(ports.pop())
     keep_the_other_rank_waiting(index)
+
+
+def gloo_threads():
+    """One that outlives its run can abort the exit."""
+    return [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+
+
+def join_as_on_gpus():
+    """Gloo stands in for NCCL, and the host's tensors have a second group."""
+    join = torch.distributed.init_process_group
+    with (
+        mock.patch("torch.distributed.is_nccl_available", return_value=True),
+        mock.patch("torch.distributed.init_process_group", lambda _, timeout: join("gloo", timeout=timeout)),
+        ranks.joining(torch.device("cuda")) as both,
+    ):
+        assert both.all(True)
+    assert not gloo_threads()
 
 
 def stop_one_rank_inside_an_iteration(index):
@@ -108,7 +126,7 @@ def keep_the_other_rank_waiting(index):
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_ranks_equal_one_process_and_either_can_continue_the_other():
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 4)]
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * len(CASES) + 5)]
     ports = [server.getsockname()[1] for server in sockets]
     for server in sockets:
         server.close()

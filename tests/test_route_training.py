@@ -16,6 +16,7 @@ from atarilab.environments.vector import Spaces, probe
 from atarilab.errors import RunError
 from support import (
     CPU,
+    StrictDevice,
     assert_same_run,
     episodes,
     hyperparameters,
@@ -151,6 +152,16 @@ def test_the_update_has_the_gradient_of_a_naive_float64_loss():
     (loss - 0.5 * 0.3 * (0.9 * on_route[0, 7] + 0.1 * on_route.mean())).backward()
     for ours, weight in zip(found, agent.policy.parameters(), strict=True):
         torch.testing.assert_close(ours, weight.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_an_update_waits_for_the_device_once_whatever_its_minibatches():
+    config = train_route.Config(**BASE | {"rollout_steps": 4, "epochs": 2})
+    with StrictDevice() as device:
+        agent = train_route.Agent(config, probe(envs.factory(config.env, config)), torch.device("meta"))
+        agent.show(np.zeros((1, 4, 42, 42), np.uint8), bytes([7]))
+        device.waits = 0
+        assert train_route.update(agent, 0.5)["loss/pauses"].is_meta
+    assert device.waits == 1
 
 
 IN_A_RUN = {"seed": 2, "cell_size": 2, "search_steps": 150, "trip_steps": 30, "keep_action": 0.5}

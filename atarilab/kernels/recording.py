@@ -25,8 +25,9 @@ _MOST_BYTES = 2**23  # a larger pass is bound by its arithmetic
 _WITH_OUT = {"abs", "add", "addcmul", "addmm", "cat", "clamp_min", "div", "exp", "mm", "mul", "rsqrt", "sub"}
 _WITH_OUT |= {"_log_softmax", "sigmoid", "tanh"}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-# On a CPU, these read a tensor's values, or assign its `.data`, without any operation.
-_UNSEEN = {"numpy", "tolist", "tensor_split", "__array__", "__dlpack__", "__repr__", "__format__", "__set__"}
+# On a CPU, these read a tensor's values, or change its `.data` or another field, without any operation.
+_UNSEEN = {"numpy", "tolist", "tensor_split", "__array__", "__dlpack__", "__repr__", "__format__"}
+_UNSEEN |= {"__set__", "requires_grad_"}
 
 
 class UnrecordableError(Exception):

@@ -215,9 +215,11 @@ def joining(device: torch.device) -> Iterator[Ranks]:
     importlib.import_module("torch.distributed.nn")
     over_nccl = device.type == "cuda" and distributed.is_nccl_available()
     distributed.init_process_group("nccl" if over_nccl else "gloo", timeout=PATIENCE)
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
     try:
-        host_group = distributed.new_group(backend="gloo", timeout=PATIENCE) if over_nccl else None
-        with as_current(Ranks(distributed.get_rank(), distributed.get_world_size(), host_group)) as ranks:
+        ranks._host_group = distributed.new_group(backend="gloo", timeout=PATIENCE) if over_nccl else None
+        with as_current(ranks):
             yield ranks
     finally:
+        ranks._host_group = None  # its threads last for as long as it is held
         distributed.destroy_process_group()
