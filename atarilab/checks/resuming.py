@@ -68,11 +68,11 @@ def _resume(trainer: str, settings: dict[str, Any], exact: bool, name: str) -> O
 def check(trainer: str, device: torch.device) -> Iterator[Outcome]:
     """A resumed run must equal an unbroken one wherever that is promised: on a CPU, and under --deterministic."""
     settings: dict[str, Any] = {"device": str(device)}
+    repeating = settings | {"deterministic": True} if device.type == "cuda" else settings
     repeats = trainer != "a3c"
     yield attempt(f"{trainer}, resume", functools.partial(_resume, trainer, settings, repeats and device.type == "cpu"))
     if repeats and device.type == "cuda":
-        settings["deterministic"] = True
-        yield attempt(f"{trainer}, resume --deterministic", functools.partial(_resume, trainer, settings, True))
+        yield attempt(f"{trainer}, resume --deterministic", functools.partial(_resume, trainer, repeating, True))
     if trainer == "route":
-        on_tiles = functools.partial(_resume, trainer, settings | {"encoder": tiles.NAME}, device.type != "mps")
+        on_tiles = functools.partial(_resume, trainer, repeating | {"encoder": tiles.NAME}, device.type != "mps")
         yield attempt("route on tiles, resume", on_tiles)

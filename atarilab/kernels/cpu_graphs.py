@@ -195,7 +195,6 @@ class _Graph:
         if _describe(static) != _describe(inputs):  # a slice with gaps, which a kernel may sum in another order
             return None
         readable = [tensor for tensor in (*static, *snapshot.tensors) if tensor is not None]
-        before = snapshots.Snapshot(network)
         earlier = {table[key].data_ptr() for table, key in assigned}
         try:
             results, steps, draws = recording.record(lambda: self._method(network, *static), readable)
@@ -207,5 +206,5 @@ class _Graph:
             with torch.random.fork_rng(devices=[], enabled=draws):
                 _, agrees = self._audit(network, recorded, inputs)
         finally:
-            before.restore()  # a refusal may have stopped the pass half way
+            snapshot.restore()  # a refusal may have stopped the pass half way
         return recorded if agrees else None
